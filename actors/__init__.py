@@ -1,0 +1,1 @@
+"""The actors that drive runs, and what they do to the world outside."""

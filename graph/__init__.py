@@ -1,0 +1,1 @@
+"""The pure core: documents, facts, the fold and decisions. No I/O and no async."""

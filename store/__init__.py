@@ -1,0 +1,1 @@
+"""The single-writer store actor and its back ends."""
