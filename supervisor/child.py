@@ -1,0 +1,46 @@
+"""What a supervisor needs of a child, be it an actor or another supervisor."""
+
+import enum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.supervisor.system import System
+    from perdure.supervisor.tree import Supervisor
+
+
+class Restart(enum.StrEnum):
+    PERMANENT = "permanent"  # always restarted
+    TRANSIENT = "transient"  # restarted after a crash
+    TEMPORARY = "temporary"  # never restarted
+
+
+class Child:
+    __slots__ = ("name", "parent", "restart", "system")
+
+    name: str
+    parent: "Supervisor | None"
+    restart: Restart
+    system: "System"
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}" if self.parent else self.name
+
+    async def stop(self) -> None:
+        """Stop for good, without waiting for queued messages. Returns once it has stopped."""
+        if self.parent:
+            self.parent._forget(self)
+        await self._halt()
+        self._retire()
+
+    def _start(self) -> bool:
+        """Begin to run. If this returns False, the child tells its parent later that it has started."""
+        raise NotImplementedError
+
+    async def _halt(self) -> None:
+        """Stop running, in a way that allows another start."""
+        raise NotImplementedError
+
+    def _retire(self) -> None:
+        """There will be no other start."""
+        raise NotImplementedError

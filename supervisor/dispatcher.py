@@ -1,0 +1,111 @@
+"""Runs jobs concurrently, paying for a task only when a job really waits.
+
+Starting a task costs far more than most messages take to handle. So a worker task runs queued jobs back to
+back. When one waits, the worker stays with it and others are started for the rest of the queue.
+"""
+
+import contextvars
+import time
+import types
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+# A job gets the scope that cancels it. It returns True if its task must not be reused once it has waited.
+Job = Callable[[anyio.CancelScope], Coroutine[Any, Any, bool | None]]
+
+
+class Dispatcher:
+    def __init__(self, tasks: TaskGroup, slice_seconds: float) -> None:
+        self._tasks = tasks
+        self._slice_seconds = slice_seconds
+        self._context = contextvars.copy_context()
+        self._jobs: deque[Job] = deque()
+        self._scopes: dict[anyio.CancelScope, None] = {}
+        self._awake = 0  # workers that will look at the queue without being asked
+        self._parked: anyio.Event | None = None
+        self._closed = False
+
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        if not self._awake:
+            self._wake()
+
+    def close(self) -> None:
+        self._closed = True
+        for scope in self._scopes:
+            scope.cancel()
+
+    def _wake(self) -> None:
+        if self._closed:
+            return
+        self._awake += 1
+        if self._parked is None:
+            self._tasks.start_soon(self._work)
+        else:
+            self._parked.set()
+            self._parked = None
+
+    async def _work(self) -> None:
+        # Shielded, so that an ordered shutdown still has workers when the host is being cancelled.
+        with anyio.CancelScope(shield=True) as scope:
+            self._scopes[scope] = None
+            try:
+                while await self._drain(scope) and self._parked is None and not self._closed:
+                    self._parked = parked = anyio.Event()
+                    await parked.wait()
+            finally:
+                del self._scopes[scope]
+
+    @types.coroutine
+    def _drain(self, scope: anyio.CancelScope) -> Generator[Any, Any, bool]:
+        """Run jobs until none is left. Returns whether this task may be used again."""
+        jobs, clock = self._jobs, time.perf_counter
+        slice_end = clock() + self._slice_seconds
+        try:
+            while jobs and not self._closed:
+                coroutine = jobs.popleft()(scope)
+                # A context of its own, or one job's context variables would leak into the next.
+                run = self._context.copy().run
+                try:
+                    signal = run(coroutine.send, None)
+                except StopIteration:
+                    pass
+                else:
+                    if (yield from self._follow(coroutine, run, signal)):
+                        return False
+                    slice_end = clock() + self._slice_seconds
+                if scope.cancel_called:
+                    return False
+                if clock() > slice_end:
+                    yield from anyio.lowlevel.checkpoint().__await__()
+                    slice_end = clock() + self._slice_seconds
+            return True
+        finally:
+            self._awake -= 1
+            if jobs and not self._awake:
+                self._wake()
+
+    def _follow(
+        self, coroutine: Coroutine[Any, Any, bool | None], run: Callable[..., Any], signal: Any
+    ) -> Generator[Any, Any, bool]:
+        """Stay with a job that waits, passing signals between it and the event loop."""
+        step: Callable[[Any], Any]
+        while True:
+            self._awake -= 1
+            # Two for one, so that n waiting jobs all start within log n turns of the loop.
+            for _ in range(min(2, len(self._jobs) - self._awake)):
+                self._wake()
+            try:
+                step, value = coroutine.send, (yield signal)
+            except BaseException as error:
+                step, value = coroutine.throw, error
+            self._awake += 1
+            try:
+                signal = run(step, value)
+            except StopIteration as done:
+                return bool(done.value)
