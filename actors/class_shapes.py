@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import importlib.util
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
-from perdure.actors.shapes import Choice, Definitions, Misfit, Schema, Shape, at, in_order
+from perdure.actors.container_shapes import in_order
+from perdure.actors.shapes import Choice, Definitions, Misfit, Schema, Shape, at
 from perdure.graph.errors import BadValue, quote, suggest
 from perdure.graph.values import canonical, decode, describe, encode
 
@@ -91,11 +92,11 @@ class Keyed(Shape):
         if not data.keys() >= self.required:
             raise Misfit(f"{self.name} needs the field {quote(min(self.required - data.keys()))}")
 
-    def check_tags(self, data: Any) -> None:
+    def check_tags(self, data: Any, convert: Callable[[Field, Any], Any] = Field.load) -> None:
         # Tags go first, so that a union does not descend into members that cannot match.
         for field in self.tags:
             if field.key in data:
-                field.load(data[field.key])
+                convert(field, data[field.key])
 
     def load(self, data: Any) -> Any:
         self.check_keys(data)
@@ -104,6 +105,7 @@ class Keyed(Shape):
 
     def dump(self, value: Any) -> Any:
         self.check_keys(value)
+        self.check_tags(value, Field.dump)
         return {key: self.fields[key].dump(part) for key, part in value.items()}
 
     def schema(self, definitions: Definitions) -> Schema:
@@ -136,6 +138,8 @@ class Record(Keyed):
         }
         attributes = list(attrs.fields(attrs.make_class("Fields", described, init=False)))
         options: dict[str, Any] = {"_cattrs_use_linecache": False, "_cattrs_use_alias": True}
+        # The fields' shapes already have the type variables filled in.
+        options["typevar_map"] = {variable.__name__: Any for variable in getattr(kind, "__parameters__", ())}
         self.structure: Any = make_dict_structure_fn_from_attrs(attributes, kind, converter, **options)
         self.unstructure: Any = make_dict_unstructure_fn_from_attrs(attributes, kind, converter, **options)
 

@@ -1,6 +1,7 @@
 """Typed values: from an annotation to a codec that carries its values through JSON exactly."""
 
 import collections.abc as abc
+import contextlib
 import enum
 import functools
 import inspect
@@ -15,6 +16,7 @@ import msgspec
 
 from perdure.actors import class_shapes, shapes
 from perdure.actors.class_shapes import Field, Keyed, Model, Record
+from perdure.actors.container_shapes import Alias, Either, Items, Row, Table, in_order
 from perdure.actors.shapes import ANY, SCALARS, Misfit, Shape
 from perdure.graph.errors import BadValue, UsageError
 from perdure.graph.values import describe, join
@@ -131,7 +133,7 @@ class Codecs:
             return self._untyped(value.value)
         if isinstance(value, list | tuple | set | frozenset):
             items = shapes.each(self._untyped, enumerate(value))
-            return shapes.in_order(items) if isinstance(value, set | frozenset) else items
+            return in_order(items) if isinstance(value, set | frozenset) else items
         if isinstance(value, abc.Mapping):
             keys = [self._untyped(key) for key in value]
             if not all(type(key) in (str, int) for key in keys) or len(set(map(str, keys))) < len(keys):
@@ -142,11 +144,11 @@ class Codecs:
             names = {field.key: field.attribute for field in fields}
             if not derived:  # Otherwise only the typed codec can tell whether something would be lost.
                 return self._untyped({key: getattr(value, name) for key, name in names.items()})
-        try:
+        with contextlib.suppress(UsageError):
             codec = self.of(next((base for base in (str, int, float) if isinstance(value, base)), kind))
-        except UsageError:
-            raise Misfit(f"{describe(value)} is not JSON, and has no JSON form; convert it") from None
-        return codec._shape.dump(value)
+            if kind is not object:
+                return codec._shape.dump(value)
+        raise Misfit(f"{describe(value)} has no JSON form; convert it")
 
     def _shape(self, annotation: Any) -> Shape:
         key = _key(annotation)
@@ -171,10 +173,10 @@ class Codecs:
         if origin is typing.Literal:
             return shapes.Choice("Literal", arguments)
         if origin is typing.Union or origin is types.UnionType:
-            members = list(dict.fromkeys(map(self._shape, arguments)))
-            return ANY if ANY in members else shapes.Either(members) if members[1:] else members[0]
+            members = list(dict.fromkeys(map(self._shape, sorted(arguments, key=repr))))
+            return ANY if ANY in members else Either(members) if members[1:] else members[0]
         if type(origin).__name__ == "TypeAliasType":  # typing_extensions has its own.
-            alias = self._shapes[_key(annotation)] = shapes.Alias(origin.__name__)
+            alias = self._shapes[_key(annotation)] = Alias(origin.__name__)
             holder = types.SimpleNamespace(__annotations__={"value": origin.__value__})
             scope = {**vars(inspect.getmodule(origin) or types), origin.__name__: origin}
             value = typing.get_type_hints(holder, scope, include_extras=True)["value"]
@@ -197,14 +199,12 @@ class Codecs:
         if issubclass(kind, enum.Enum):
             return shapes.Choice(kind.__name__, kind)
         if kind in (dict, abc.Mapping, abc.MutableMapping):
-            return shapes.Table(*map(self._shape, arguments or (str, Any)))
+            return Table(*map(self._shape, arguments or (str, Any)))
         if kind is tuple and hasattr(annotation, "__args__") and ... not in arguments:
             parts = [self._shape(argument) for argument in arguments]
-            return shapes.Row(tuple, f"tuple[{', '.join(part.name for part in parts)}]", parts)
+            return Row(tuple, f"tuple[{', '.join(part.name for part in parts)}]", parts)
         if kind is tuple or kind in _COLLECTIONS:
-            return shapes.Items(
-                _COLLECTIONS.get(kind, tuple), self._shape(arguments[0] if arguments else Any)
-            )
+            return Items(_COLLECTIONS.get(kind, tuple), self._shape(arguments[0] if arguments else Any))
         return None
 
     def _build_class(self, annotation: Any, kind: Any) -> Shape:
@@ -212,7 +212,7 @@ class Codecs:
         key = _key(annotation)
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             named: Any = kind
-            row = self._shapes[key] = shapes.Row(kind, kind.__name__, optional=len(named._field_defaults))
+            row = self._shapes[key] = Row(kind, kind.__name__, optional=len(named._field_defaults))
             hints = _hints(annotation)
             row.parts = [self._shape(hints.get(name, Any)) for name in named._fields]
             return row
