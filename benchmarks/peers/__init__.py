@@ -1,0 +1,1 @@
+"""One module for each peer, imported only by the process that takes its sample."""
