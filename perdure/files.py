@@ -24,6 +24,8 @@ _YAML_SCALAR = re.compile(
 )
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _NUMBER_CHARACTERS = 4000  # Python refuses to convert much longer ones.
+# Aliases are charged roughly the memory they take, since a short file can name millions of empty lists.
+_SCALAR_BYTES, _COLLECTION_BYTES = 8, 64
 _NO_KEY, _MERGE = object(), object()
 
 
@@ -59,8 +61,8 @@ def parse_json(text: str | bytes, name: str, limits: Limits = DEFAULT_LIMITS) ->
         data = json.loads(text, object_pairs_hook=_unique)
         values.encode(data, limits, limit="document_bytes")
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at") if error.doc.strip() else "it is empty"
-        raise _refusal("syntax", _place(name, error.lineno, error.colno), f"not JSON: {cause}") from error
+        place = _place(name, error.lineno, error.colno)
+        raise _refusal("syntax", place, f"not JSON: {_json_cause(error)}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _refusal("unreadable", f"{name}:{line}", "not Unicode text; save it as UTF-8") from None
@@ -68,6 +70,17 @@ def parse_json(text: str | bytes, name: str, limits: Limits = DEFAULT_LIMITS) ->
         source = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
         raise _find_json_fault(source, name, limits) or _unstorable(error, name) from None
     return data
+
+
+def _json_cause(error: json.JSONDecodeError) -> str:
+    before, found = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 1]
+    if not found:
+        return "it ends too early" if before else "it is empty"
+    if before == "," and found in "]}":
+        return "a trailing comma is not allowed"
+    if found in "/#" and error.msg.startswith(("Expecting", "Extra")):
+        return "comments are not allowed; YAML has them"
+    return f"{error.msg.removesuffix(' at')}; found {quote(found)}"
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -146,7 +159,7 @@ class _YamlBuilder:
         self.name, self.limits = name, limits
         self.open = [_Collection([])]
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # The value, its bytes and its height.
-        self.expanded_bytes = 0
+        self.expanded_bytes = self.aliased_bytes = 0
         self.event: Any = None
 
     def build(self, events: Iterable[Any]) -> Any:
@@ -191,8 +204,12 @@ class _YamlBuilder:
         else:
             value = self.resolve(text, tag) if bare or tag not in (None, "str") else text
         if self.event.anchor:
-            self.anchors[self.event.anchor] = (text if value is _MERGE else value, len(text) + 1, 0)
-        self.expanded_bytes += len(text) + 1
+            self.anchors[self.event.anchor] = (
+                text if value is _MERGE else value,
+                len(text) + _SCALAR_BYTES,
+                0,
+            )
+        self.expanded_bytes += len(text) + _SCALAR_BYTES
         self.add(value, 0)
 
     def resolve(self, text: str, tag: str | None) -> Any:
@@ -213,7 +230,7 @@ class _YamlBuilder:
         self.refuse(_nesting_fault(len(self.open), self.limits))
         self.anchors.pop(self.event.anchor, None)
         self.open.append(_Collection(value, self.event.anchor, self.expanded_bytes))
-        self.expanded_bytes += 2
+        self.expanded_bytes += _COLLECTION_BYTES
 
     def end(self) -> None:
         done = self.open.pop()
@@ -227,7 +244,8 @@ class _YamlBuilder:
             self.refuse(("syntax", f"no anchor {quote(self.event.anchor)} is complete before this alias"))
         value, size_bytes, height = self.anchors[self.event.anchor]
         self.expanded_bytes += size_bytes
-        if self.expanded_bytes > (most := self.limits.document_bytes):
+        self.aliased_bytes += size_bytes
+        if self.aliased_bytes > (most := self.limits.document_bytes):
             self.refuse(("too_large", f"aliases expand it past the limit document_bytes ({most:,})"))
         self.refuse(_nesting_fault(len(self.open) - 1 + height, self.limits))
         self.add(value, height)

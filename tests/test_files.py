@@ -77,6 +77,8 @@ def test_aliases_become_copies(read):
         ("a:\n  b: 1\n  'b': 2", "duplicate_key", "g.yaml:3:3", '"b" appears twice'),
         ('{"a":\n tru}', "syntax", "g.json:2:2", "not JSON"),
         ('{"a": None}', "syntax", "g.txt:1:7", "not JSON"),
+        ("[1, // one\n2]", "syntax", "g.json:1:5", "comments"),
+        ("[1", "syntax", "g.json:1:3", "ends too early"),
         ('["NaN", NaN]', "syntax", "g.json:1:9", "NaN is not"),
         ("[1e999]", "too_large", "g.json:1:2", "too large"),
         ("[" + "9" * 5000 + "]", "too_large", "g.json:1:2", "too large"),
@@ -116,7 +118,7 @@ def test_limits_are_exact(read, name):
 
 
 def test_aliases_cannot_pass_the_limits(read):
-    wide = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+    wide = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(7))
     deep = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(300))
     assert "aliases expand it past the limit document_bytes" in problem_of(read, "g.yaml", wide).message
     assert "limit nesting" in problem_of(read, "g.yaml", deep).message
@@ -130,6 +132,7 @@ def test_a_missing_file_or_a_folder_is_unreadable(tmp_path):
 
 def test_typed_json_is_named_by_its_source():
     assert parse_json('{"a": 1}', "--input") == {"a": 1}
+    assert "trailing comma" in problem_of(parse_json, "[1, ]", "--input").message
     assert problem_of(parse_json, "{a: 1}", "--input").path == "--input:1:2"
 
 
