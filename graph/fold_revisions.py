@@ -1,0 +1,235 @@
+"""The fold, for changes to the graph: patches, taint, proposals and workspace branches."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from perdure.graph import facts as f
+from perdure.graph.document import Reader
+from perdure.graph.limits import Limits
+from perdure.graph.plan import Plan
+from perdure.graph.state import UNDESCRIBED, Branch, Effect, Hold, Node, Span, State, Work
+from perdure.graph.states import ENDED, PENDING, TAINTED, WAITING, RunState
+from perdure.graph.values import Ref, decode
+
+_UNLIMITED = Limits(id_characters=sys.maxsize)
+
+
+def plan_of(state: State, document: Ref) -> Plan:
+    """A stored document was valid when it was stored, under whatever limits held then."""
+    given = state.documents.get(document.digest) or document.text or ""
+    return given if isinstance(given, Plan) else Reader(_UNLIMITED).graph(decode(given))
+
+
+def _patched(state: State, fact: f.Patched) -> None:
+    change = plan_of(state, fact.nodes)
+    state.revision, state.output = fact.revision, change.output
+    state.generation += 1
+    state.actions.update(fact.actions)
+    if state.ended:
+        state.become(RunState.RUNNING)
+    displaced = [state.nodes[id] for id in (*fact.removed, *fact.reset)]
+    holds = [hold for hold in state.holds.values() if {hold.node, hold.origin}.isdisjoint(displaced)]
+    for hold in list(state.holds.values()):
+        _lift(state, hold)
+    undo = [span for node in displaced if node.work for span in node.work.spans]
+    if fact.effects == "compensate":
+        _compensate(state, fact, displaced)
+    redefined = [state.nodes[id] for id in change.nodes if id in state.nodes]
+    _unlink(state, {*redefined, *(state.nodes[id] for id in fact.removed)})
+    left = {node.id: _displace(state, node, fact) for node in displaced}
+    for id in fact.removed:
+        _remove(state, state.nodes[id], left[id])
+    for id in fact.reset:
+        _begin_again(state, state.nodes[id], left[id])
+    _define(state, change)
+    for id, heirs in fact.heirs.items():
+        for heir in heirs:
+            _bequeath(left[id], state.nodes[heir])
+    for id in fact.reset:
+        for group in state.nodes[id].dependants:
+            _decide_again(state, group.node)
+    for hold in holds:
+        _hold(state, hold.node, hold.origin).proposal = hold.proposal
+    if fact.branch:
+        _branch(state, set(fact.branch), sorted(undo, key=lambda span: span.since))
+    if state.branch is not None and state.branch.active:
+        _find_gates(state, state.branch)
+    state.unjudged = bool(state.troubles)
+
+
+def _compensate(state: State, fact: f.Patched, displaced: list[Node]) -> None:
+    due = {effect for node in displaced for effect in node.performed() if effect.undoable}
+    state.undoing = sorted(due.union(state.undoing), key=lambda effect: effect.id)
+    state.undo_revision = (
+        min(state.undo_revision, fact.revision) if due != set(state.undoing) else fact.revision
+    )
+
+
+def _unlink(state: State, nodes: set[Node]) -> None:
+    state.edges -= sum(len(group.rule.parents) for node in nodes for group in node.groups)
+    for id in {parent for node in nodes for parent in node.definition.parents}:
+        parent = state.nodes[id]
+        parent.dependants = [group for group in parent.dependants if group.node not in nodes]
+    for node in nodes:
+        node.groups = ()
+
+
+def _displace(state: State, node: Node, fact: f.Patched) -> Work | None:
+    """End a node's execution without an ending. Returns the receipts that stand."""
+    state.loosen(node, children=True)
+    state.troubles.pop(node, None)
+    state.unended += node.state in ENDED
+    if state.writer is node:
+        state.writer = None
+    if fact.effects in ("repeat", "compensate"):
+        state.salts[node.id] = fact.revision
+    state.changed.append(node)
+    effects = [effect for effect in node.performed() if effect.id not in fact.refiled]
+    if fact.effects != "reuse" or not effects or node.work is None:
+        return None
+    for effect in effects:
+        effect.attempt = 0
+    records = node.work.records
+    return Work(
+        {effect.key: effect for effect in effects if records.get(effect.key) is effect},
+        [effect for effect in effects if effect in node.work.effects],
+    )
+
+
+def _remove(state: State, node: Node, receipts: Work | None) -> None:
+    del state.nodes[node.id]
+    state.unended -= 1
+    node.claim = 0
+    if state.finalizer is node:
+        state.finalizer = None
+    if receipts is not None:
+        state.retired[node.id] = receipts
+
+
+def _begin_again(state: State, node: Node, receipts: Work | None) -> None:
+    """Start a new execution in place, since groups point at the node."""
+    if node.map is not None and node.state in ENDED:
+        node.map.items_left += 1
+    fresh = Node(
+        node.id, node.definition, node.spec, node.order, state.revision, node.dependants, node.groups
+    )
+    fresh.version, fresh.work, fresh.map, fresh.item = state.head, receipts, node.map, node.item
+    if node.items and node.items[0].id in state.nodes:  # only some of its items run again
+        fresh.items, fresh.items_left = node.items, sum(item.state not in ENDED for item in node.items)
+        fresh.state, fresh.reason, fresh.attempt, fresh.resuming = WAITING, "items", 1, True
+    for name in Node.__struct_fields__:
+        setattr(node, name, getattr(fresh, name))
+    _decide_again(state, node)
+
+
+def _decide_again(state: State, node: Node) -> None:
+    if not node.attempt and node.state not in ENDED:
+        for group in node.groups:
+            group.verdict = group.parent = group.reason = group.detail = None
+        node.undecided = len(node.groups)
+        state.changed.append(node)
+
+
+def _define(state: State, change: Plan) -> None:
+    for definition in change.nodes.values():
+        node = state.nodes.get(definition.id) or state.add(definition, len(state.nodes))
+        node.definition, node.revision = definition, state.revision
+        node.spec = state.actions.get(definition.action, UNDESCRIBED)
+        if node.spec.kind == "finalize":
+            state.finalizer = node
+        elif state.finalizer is node:
+            state.finalizer = None
+        body = node.work.records.get(f.BODY) if node.work else None
+        if node.work and isinstance(body, Effect) and body.tool != definition.action:
+            del node.work.records[f.BODY]
+    for id in change.nodes:
+        state.link(state.nodes[id])
+        state.changed.append(state.nodes[id])
+
+
+def _bequeath(receipts: Work | None, heir: Node) -> None:
+    for key, effect in receipts.records.items() if receipts else ():
+        if isinstance(effect, Effect) and (not effect.whole or effect.tool == heir.definition.action):
+            heir.open_work().records.setdefault(key, effect)
+
+
+def _branch(state: State, members: set[str], undo: list[Span]) -> None:
+    old, carry = state.branch, None
+    if old is not None and old.status != "merged" and (old.active or old.members & members):
+        members |= old.members
+        if old.status in ("forking", "unforked"):
+            undo, carry = [*old.undo, *undo], old.carry
+        else:
+            carry = old.revision
+    state.branch = Branch(state.revision, members, undo, carry)
+
+
+def _find_gates(state: State, branch: Branch) -> None:
+    branch.members &= state.nodes.keys()
+    branch.gates = {id for id in branch.members if state.nodes[id].spec.kind in ("execute", "verify")}
+    needed = set(branch.gates)
+    pending = list(needed)
+    for id in pending:
+        above = set(state.nodes[id].definition.parents) - needed
+        needed |= above
+        pending.extend(above)
+    branch.followers = {
+        node.id for node in state.descendants(*map(state.nodes.__getitem__, branch.gates))
+    } - needed
+
+
+def _hold(state: State, node: Node, origin: Node) -> Hold:
+    tainted = _unstarted(state.descendants(origin))
+    for waiting in tainted:
+        waiting.taints += 1
+        if waiting.state is PENDING:
+            state.move(waiting, TAINTED)
+    node.held = True
+    state.holds[node.id] = hold = Hold(node, origin, tainted)
+    return hold
+
+
+def _unstarted(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.state in (PENDING, TAINTED) and not node.attempt]
+
+
+def _lift(state: State, hold: Hold) -> None:
+    del state.holds[hold.node.id]
+    hold.node.held = False
+    state.changed.append(hold.node)
+    for node in hold.tainted:
+        node.taints -= 1
+        if node.state is TAINTED and not node.taints:
+            state.move(node, PENDING)
+            state.changed.append(node)
+
+
+def _tainted(state: State, fact: f.Tainted) -> None:
+    _hold(state, state.nodes[fact.node], state.nodes[fact.origin])
+
+
+def _lifted(state: State, fact: f.Lifted) -> None:
+    hold = state.holds[fact.node]
+    hold.node.declined = fact.declined
+    state.unjudged = True
+    _lift(state, hold)
+
+
+def _proposed(state: State, fact: f.Proposed) -> None:
+    state.proposals += 1
+    state.holds[fact.node].proposal = fact
+
+
+def _branched(state: State, fact: f.Branched) -> None:
+    if state.branch is not None:
+        state.branch.status, state.branch.detail = fact.status, fact.detail
+
+
+HANDLERS: dict[type[f.Fact], Callable[[State, Any], None]] = {
+    f.Patched: _patched,
+    f.Tainted: _tainted,
+    f.Lifted: _lifted,
+    f.Proposed: _proposed,
+    f.Branched: _branched,
+}

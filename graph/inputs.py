@@ -1,0 +1,102 @@
+"""Binding: which stored values a node, or a run's output, receives."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from perdure.graph.errors import BadValue, quote
+from perdure.graph.facts import Error
+from perdure.graph.plan import ANY_SUCCESS, Source
+from perdure.graph.state import Node, State
+from perdure.graph.states import SUCCEEDED, NodeState
+from perdure.graph.values import Ref
+
+
+class Part(Struct, array_like=True, gc=False):
+    """One producer's ending, as it stood when it was bound."""
+
+    node: str
+    action: str
+    state: NodeState
+    result: Ref | None
+    version: int = 1
+    mapped: bool = False
+    error: Error | None = None
+
+
+class Bound(Struct, array_like=True):
+    form: str
+    path: str
+    parts: list[Part]
+    value: Ref | None = None  # for the forms that name no node
+
+
+def producers(state: State, source: Source, consumer: Node | None) -> list[Node]:
+    nodes = [state.nodes[id] for id in source.nodes]
+    if source.form == "first":
+        for group in consumer.groups if consumer else ():
+            if (
+                group.parent
+                and group.rule.name == ANY_SUCCESS
+                and set(group.rule.parents) == set(source.nodes)
+            ):
+                return [state.nodes[group.parent]]
+        return [min(nodes, key=lambda node: (node.state is not SUCCEEDED, node.version))]
+    return [node for node in nodes if node.state is SUCCEEDED] if source.form == "successes" else nodes
+
+
+def part(node: Node) -> Part:
+    mapped = node.items is not None
+    return Part(
+        node.id, node.definition.action, node.state, node.result, node.result_version, mapped, node.error
+    )
+
+
+def bind(state: State, source: Source, nodes: list[Node]) -> Bound:
+    if source.form == "value":
+        return Bound("value", "", [], Ref("", source.literal.decode()))
+    if source.form == "input":
+        return Bound("input", source.path, [], state.created.input)
+    return Bound(source.form, source.path, [part(node) for node in nodes])
+
+
+def bind_output(state: State) -> Bound:
+    if state.output is not None:
+        return bind(state, state.output, producers(state, state.output, None))
+    last = [node for node in state.nodes.values() if not node.dependants and node.map is None]
+    return Bound("successes", "", [part(node) for node in last if node.state is SUCCEEDED])
+
+
+def large_values(bound: Bound) -> list[str]:
+    if bound.value is not None:
+        return [bound.value.digest] if bound.value.text is None else []
+    return [part.result.digest for part in bound.parts if part.result and part.result.text is None]
+
+
+def assemble(bound: Bound, read: Callable[[Ref, str, Part | None], Any]) -> Any:
+    """The value that a binding stands for. `read(ref, path, part)` gives a fresh copy of what is stored there."""
+    if bound.value is not None:
+        return read(bound.value, bound.path, None)
+    if bound.form == "outcomes":
+        return {
+            part.node: {
+                "state": str(part.state),
+                "result": part.result and read(part.result, "", part),
+                "error": part.error
+                and {
+                    "type": part.error.type,
+                    "message": part.error.message,
+                    "traceback": part.error.traceback,
+                },
+            }
+            for part in bound.parts
+        }
+    values = []
+    for part in bound.parts:
+        if part.result is None:
+            raise BadValue("", f"node {quote(part.node)} is {part.state}, so it has no result")
+        values.append(read(part.result, bound.path, part))
+    if bound.form == "successes":
+        return {part.node: value for part, value in zip(bound.parts, values, strict=True)}
+    return values if bound.form == "all" else values[0]

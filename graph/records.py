@@ -1,0 +1,95 @@
+"""Decisions on what a running body asks to record. Each may be asked twice, and then changes nothing."""
+
+from collections.abc import Mapping
+
+from perdure.graph import facts as f
+from perdure.graph.errors import quote
+from perdure.graph.fold import record
+from perdure.graph.state import Effect, Node, State, Step, Wait
+from perdure.graph.values import Ref
+
+
+def stored_step(node: Node, key: str, digest: str) -> Ref | None:
+    step = node.work.records.get(key) if node.work else None
+    return step.result if isinstance(step, Step) and step.digest == digest else None
+
+
+def step(state: State, node: Node, fact: f.Stepped) -> None:
+    if stored_step(node, fact.key, fact.digest) is None:
+        record(state, fact)
+
+
+def wait(state: State, node: Node, fact: f.Asked | f.Slept) -> Wait:
+    """The question or timer under this key, made anew unless it has the same arguments."""
+    records = node.open_work().records
+    if not isinstance(known := records.get(fact.key), Wait) or known.digest != fact.digest:
+        if isinstance(fact, f.Asked):
+            fact.question = f"q{state.head + 1}"
+        record(state, fact)
+    known = records[fact.key]
+    if not isinstance(known, Wait):
+        raise TypeError(known)
+    return known
+
+
+def holds_effect(node: Node, key: str) -> bool:
+    known = node.work.records.get(key) if node.work else None
+    return isinstance(known, Effect) and known.performed
+
+
+def intend(state: State, node: Node, intent: f.Intended) -> Effect:
+    """The effect under this key. Only if it is open, unchanged and of this claim may the body call it."""
+    work = node.open_work()
+    known = work.records.get(intent.key)
+    if isinstance(known, Effect):
+        same = known.digest == intent.digest
+        if known.claim == intent.claim and known.status == f.OPEN:
+            return known
+        raised = known.by == "body" and known.attempt == intent.attempt and known.status != f.OPEN
+        if same and (known.status == f.DONE or raised or (known.child and known.status == f.OPEN)):
+            return known
+        intent.changed = known.performed and not (same and known.idempotent and known in work.effects)
+    if intent.changed:
+        intent.idempotent = intent.reconcilable = intent.undoable = False
+        intent.child = None
+    elif intent.child is not None:
+        intent.child = f"{state.id[-200:]}/{state.created.uid[-8:]}-{state.head + 1}"
+    record(state, intent)
+    effect = work.records[intent.key]
+    if not isinstance(effect, Effect):
+        raise TypeError(effect)
+    return effect
+
+
+def settle(state: State, receipt: f.Settled, claim: int) -> None:
+    """What the body saw of its call. That is knowledge even if the attempt has been displaced since."""
+    effect = state.effects[receipt.effect]
+    if effect.claim != claim or effect.status == f.DONE or effect.by == "undo":
+        return
+    if receipt.status == f.VOID and effect.recalled:
+        receipt.status = f.RAISED
+    if effect.status == f.OPEN or receipt.status == f.DONE:
+        record(state, receipt)
+
+
+def spend(state: State, node: str, token: str, amounts: Mapping[str, float]) -> str | None:
+    """Charge the run's budget. Returns the reason if that would overrun it."""
+    if token in state.tokens:
+        return None
+    for name, amount in amounts.items():
+        spent, limit = state.spent.get(name, 0), state.budget.get(name)
+        if limit is not None and amount > 0 and round(spent + amount, 9) > limit:
+            return f"it needs {amount:.10g} {quote(name)}, and {spent:.10g} of {limit:.10g} are spent"
+    record(state, f.Spent(node, token, dict(amounts)))
+    return None
+
+
+def child_moved(state: State, id: int, causes: list[f.Cause], ending: f.Settled | None) -> None:
+    effect = state.effects[id]
+    if effect.status != f.OPEN:
+        return
+    if ending is not None:
+        ending.node, ending.key = effect.node, effect.key
+        record(state, ending)
+    elif causes != effect.causes:
+        record(state, f.ChildMoved(effect.node, id, causes))
