@@ -14,6 +14,7 @@ from .runner import Result, Sampler, run_suite
 from .targets import targets
 
 ROUNDS = 3
+FINALISTS = 2
 
 
 def names(text: str) -> list[str]:
@@ -33,7 +34,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="name the suites and their rows, and stop")
     add("--only", type=names, metavar="SUITE,...", help="default: all")
     add("--peers", type=names, metavar="PEER,...", help=f"{', '.join(PEERS)} or none; default: all installed")
-    add("--rounds", type=positive, help=f"samples for each median; default: {ROUNDS}, and 1 for long suites")
+    add(
+        "--rounds",
+        type=positive,
+        help=f"samples of every set-up; default: {ROUNDS} of ours and of the {FINALISTS} strongest in the "
+        "first round, and 1 in long suites",
+    )
     add("--quick", action="store_true", help="tiny sizes, one round: checks the results, not the speed")
     add("--out", type=Path, default=Path("build/benchmarks"), help="for the reports; default: %(default)s")
     add("--scratch", type=Path, help="for the stores, on the disk to be measured; default: the --out folder")
@@ -95,7 +101,8 @@ def main() -> int:
     for suite in suites:
         print(f"{suite.name} ...", end=" ", file=sys.stderr, flush=True)
         started = time.perf_counter()
-        rows = run_suite(suite, options.rounds or (1 if options.quick or suite.once else ROUNDS), sampler)
+        rounds = options.rounds or (1 if options.quick or suite.once else ROUNDS)
+        rows = run_suite(suite, rounds, sampler, None if options.rounds else FINALISTS)
         verdicts = ", ".join(sorted({row.status for row in rows}))
         print(f"{verdicts} ({time.perf_counter() - started:.0f} s)", file=sys.stderr)
         results += rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Figures = dict[str, float]
+Reply = Mapping[str, float | str]  # a text in place of a figure says why that one could not be taken
 
 
 @dataclass(frozen=True, eq=False)

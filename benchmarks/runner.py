@@ -15,10 +15,8 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from .model import Figures, Probe, Row, Suite, Target
+from .model import Probe, Reply, Row, Suite, Target
 
-# A peer's set-up that is this many times worse than the best one in the first round is not repeated.
-OUTCLASSED = 2.0
 NO_TELEMETRY = {"LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false", "DBOS__CLOUD": "false"}
 
 
@@ -74,7 +72,7 @@ class Sampler:
     timeout_seconds: float
     postgres: str = ""
 
-    def __call__(self, probe: Probe) -> Figures:
+    def __call__(self, probe: Probe) -> Reply:
         with tempfile.TemporaryDirectory(prefix="sample-", dir=self.scratch.resolve()) as folder:
             reply = Path(folder, "figures.json")
             opened = fresh_database(self.postgres) if probe.postgres else nullcontext(f"{folder}/store.db")
@@ -83,7 +81,7 @@ class Sampler:
                 if probe.crash_first:
                     self.spawn(request | {"function": probe.crash_first}, -signal.SIGKILL)
                 self.spawn(request | {"function": probe.function}, 0)
-            figures: Figures = json.loads(reply.read_text())
+            figures: Reply = json.loads(reply.read_text())
             return figures
 
     def spawn(self, request: object, expected_code: int) -> None:
@@ -105,19 +103,18 @@ class Sampler:
 
 @dataclass
 class Samples:
-    figures: dict[Probe, list[Figures]] = field(default_factory=dict)
+    figures: dict[Probe, list[Reply]] = field(default_factory=dict)
     errors: dict[Probe, str] = field(default_factory=dict)
 
     def series(self, probe: Probe, key: str, label: str | None = None) -> Series:
-        samples = self.figures.get(probe, [])
-        error = self.errors.get(probe) or next((f"no figure {key!r}" for s in samples if key not in s), None)
-        return Series(label or probe.label, [sample[key] for sample in samples if key in sample], error)
+        found = [reply.get(key, f"no figure {key!r}") for reply in self.figures.get(probe, [])]
+        error = self.errors.get(probe) or next((value for value in found if isinstance(value, str)), None)
+        return Series(label or probe.label, [value for value in found if not isinstance(value, str)], error)
 
 
-def contenders(row: Row, samples: Samples) -> list[Probe]:
+def strongest(row: Row, samples: Samples, count: int) -> list[Probe]:
     medians = {probe: median for probe in row.against if (median := samples.series(probe, row.key).median)}
-    best = row.target.best(medians.values()) if medians else 0
-    return [probe for probe, median in medians.items() if 1 / OUTCLASSED < median / best < OUTCLASSED]
+    return sorted(medians, key=medians.__getitem__, reverse=row.target.more_is_better)[:count]
 
 
 def judge(suite: Suite, row: Row, samples: Samples) -> Result:
@@ -148,7 +145,10 @@ def last_line(error: str) -> str:
     return lines[-1][:200]
 
 
-def run_suite(suite: Suite, rounds: int, sample: Callable[[Probe], Figures]) -> list[Result]:
+def run_suite(
+    suite: Suite, rounds: int, sample: Callable[[Probe], Reply], finalists: int | None = None
+) -> list[Result]:
+    """With `finalists`, only that many of a row's set-ups, the strongest, go on after the first round."""
     if suite.skip:
         return [Result(suite.name, r.title, r.unit, r.target, "skipped", suite.skip) for r in suite.rows]
     samples = Samples()
@@ -162,6 +162,8 @@ def run_suite(suite: Suite, rounds: int, sample: Callable[[Probe], Figures]) -> 
                 samples.figures.setdefault(probe, []).append(sample(probe))
             except SampleFailed as error:
                 samples.errors[probe] = str(error)
-        if number == 0:
-            probes = [probe for row in suite.rows for probe in (row.ours, *contenders(row, samples))]
+        if number == 0 and finalists:
+            probes = [
+                probe for row in suite.rows for probe in (row.ours, *strongest(row, samples, finalists))
+            ]
     return [judge(suite, row, samples) for row in suite.rows]

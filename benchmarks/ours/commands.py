@@ -1,4 +1,4 @@
-"""Each command, timed from outside as a person would wait for it. One that fails costs only its own figure."""
+"""Each command, timed from outside. One that fails costs only its own figure."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import anyio
 
 import perdure
 
-from ..model import Figures
+from ..model import Reply
 from ..workloads import check, timed
 
 app = perdure.App()
@@ -54,8 +54,9 @@ async def look(store: str) -> Any:
         return await (await client.get("r")).snapshot()
 
 
-def measure(store: str, size: int) -> Figures:
-    folder, figures = Path(store).parent, {}
+def measure(store: str, size: int) -> Reply:
+    folder = Path(store).parent
+    figures: dict[str, float | str] = {}
     graph, patch = folder / "graph.json", folder / "patch.json"
     graph.write_text(json.dumps(document(size)))
     with_app = ["--app", f"{__name__}:app"]
@@ -64,8 +65,8 @@ def measure(store: str, size: int) -> Figures:
         line = [str(Path(sys.executable).with_name("perdure")), name, *map(str, arguments), "--store", store]
         with timed() as watch:
             process = subprocess.run(line, capture_output=True, text=True)
-        if process.returncode in codes:
-            figures[name] = watch.seconds
+        failure = f"exit code {process.returncode}\n{process.stderr}"
+        figures[name] = watch.seconds if process.returncode in codes else failure
 
     for _ in range(2):  # the first fills the bytecode and file caches
         command("validate", graph, *with_app, codes=(0,))

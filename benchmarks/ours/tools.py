@@ -12,7 +12,7 @@ from ..workloads import check, evaluate, layered, timed
 EDITS = 7
 
 
-async def checkpoint(store: str, size: int) -> Figures:
+def checkpoint(store: str, size: int) -> Figures:
     from perdure.actors.checkpoints import Checkpoints
 
     root, private = Path(store).with_name("workspace"), Path(store).with_name("private")
@@ -28,9 +28,20 @@ async def checkpoint(store: str, size: int) -> Figures:
 
     git("init", "--quiet")
     git("add", ".")
-    git("-c", "user.name=benchmark", "-c", "user.email=", "-c", "gc.auto=0", "commit", "-qm", "Files")
+    git(
+        "-c",
+        "user.name=benchmark",
+        "-c",
+        "user.email=",
+        "-c",
+        "gc.auto=0",
+        "commit",
+        "--no-gpg-sign",
+        "-qm",
+        "Files",
+    )
     checkpoints = Checkpoints(root, private)
-    taken = [await checkpoints.take()]
+    taken = [checkpoints.take()]
     ours, theirs = [], []
     for index in range(EDITS):
         files[0].write_text(f"edit {index}\n")
@@ -39,7 +50,7 @@ async def checkpoint(store: str, size: int) -> Figures:
         theirs.append(watch.seconds)
         check("git status", status, " M folder0/file0.txt\n")
         with timed() as watch:
-            taken.append(await checkpoints.take())
+            taken.append(checkpoints.take())
         ours.append(watch.seconds)
     check("distinct checkpoints", len(set(taken)), EDITS + 1)
     return {"checkpoint": statistics.median(ours) * 1000, "status": statistics.median(theirs) * 1000}

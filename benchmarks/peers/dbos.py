@@ -125,7 +125,7 @@ def run(store: str, workload: str, size: int, asynchronous: bool, connections: i
         return [handle.get_result() for handle in handles]
 
     async def in_tasks(job: Job) -> list[object]:
-        return await asyncio.gather(*(workflow(seed, length(job)) for seed in job.seeds))
+        return list(await asyncio.gather(*(workflow(seed, length(job)) for seed in job.seeds)))
 
     with asyncio.Runner() as loop, launched(store, connections):
         execute = (lambda job: loop.run(in_tasks(job))) if asynchronous else in_threads

@@ -13,7 +13,7 @@ import aiosqlite
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Send
+from langgraph.types import Command, Send
 
 from ..model import Figures
 from ..workloads import Job, Ledger, check, measure, timed, work
@@ -78,13 +78,14 @@ class Graphs:
         return self.line(StateGraph(Line), {name: self.node(self.follow(name)) for name in job.shape})
 
     def loop(self, job: Job) -> Builder:
-        def step(state: Loop) -> Loop:
-            index = state.get("index", 0)
-            return {"value": self.body(f"n{index}", [state["value"]]), "index": index + 1}
+        """One node that routes to itself by `Command`, which is faster than a conditional edge."""
 
-        graph = self.line(StateGraph(Loop), {"step": self.node(step)})
-        again = self.node(lambda state: "step" if state["index"] < len(job.shape) else END)
-        return graph.add_conditional_edges("step", again)
+        def step(state: Loop) -> Command[str]:
+            index = state.get("index", 0)
+            update = {"value": self.body(f"n{index}", [state["value"]]), "index": index + 1}
+            return Command(update=update, goto="step" if index + 1 < len(job.shape) else END)
+
+        return self.line(StateGraph(Loop), {"step": self.node(step)})
 
     def send(self, job: Job) -> Builder:
         def scatter(state: Wide) -> list[Send]:
