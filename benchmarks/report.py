@@ -89,7 +89,7 @@ def chart(results: Sequence[Result]) -> str:
     ratios = [(result, result.ratio) for result in results if result.ratio is not None]
     bars = [(result, ratio) for result, ratio in ratios if result.target.is_floor] or ratios
     left, span, step, top = 430, 330, 38, 44
-    width, height = left + span + 70, top + step * len(bars) + 8
+    width, height = left + span + 170, top + step * len(bars) + 8
     scale = span / math.ceil(max((max(ratio, result.target.limit) for result, ratio in bars), default=1))
     size = {"viewBox": f"0 0 {width} {height}", "font-family": "sans-serif", "font-size": "13"}
     svg = ElementTree.Element("svg", size, xmlns="http://www.w3.org/2000/svg", role="img")
@@ -108,7 +108,7 @@ def chart(results: Sequence[Result]) -> str:
         draw("text", cells(result)[2], x=left - 10, y=y + 24, text_anchor="end", font_size=11, fill="#57606a")
         draw("rect", x=left, y=y + 2, width=length, height=20, fill=COLOURS[result.status])
         draw("rect", x=left + tick - 1, y=y - 2, width=2, height=28)
-        draw("text", f"{number(ratio)}x", x=left + max(length, tick) + 8, y=y + 17)
+        draw("text", f"{number(ratio)}x (target {target(result)})", x=left + span + 10, y=y + 17)
     return ElementTree.tostring(svg, encoding="unicode") + "\n"
 
 
