@@ -137,6 +137,10 @@ class QuestionExpired(PerdureError):
     """Raised in a body when nobody answered before the deadline."""
 
 
+class OverBudget(PerdureError):
+    """Raised by `spend` in a body that is one effect, and so cannot suspend."""
+
+
 class CheckFailed(PerdureError):
     """Raise it in a verify action to say that the work is wrong, as opposed to the checker."""
 

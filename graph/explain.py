@@ -56,6 +56,12 @@ def waiting(state: State) -> list[Cause]:
     return state.causes
 
 
+def for_log(cause: Cause) -> str:
+    """Without the message, which can quote a prompt or an error."""
+    place = "" if cause.node is None else f" at node {quote(cause.node)}"
+    return f"{cause.code}{place} (to go on: {cause.remedy})"
+
+
 def causes(state: State, most_proposals: int) -> list[Cause]:
     """All that a person or a deploy could do for the run."""
     run, found = state.id, []
@@ -215,7 +221,7 @@ def _suspended(node: Node) -> str:
     if node.reason == "child":
         return "it waits for a child run"
     if node.until is None:
-        return "it is being recovered"
+        return "it is recovered as soon as its old body and that body's subprocesses have stopped"
     if node.reason == "retry":
         return f"attempt {node.attempt} failed ({node.error}); the next is due at {_time(node.until)}"
     return f"it sleeps until {_time(node.until)}"

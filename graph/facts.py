@@ -17,7 +17,7 @@ from perdure.graph.values import Ref
 # The meaning of these facts and of the scheduling rules. A run is pinned to the version that started it.
 POLICY_VERSION = 1
 
-BODY = "body"  # the key of the effect that is a whole body
+BODY = "(body)"  # the key of the effect that is a whole body
 
 OPEN = "open"  # intended, and nobody knows more
 DONE = "done"
@@ -92,11 +92,11 @@ class Released(Fact):
     """The owner has nothing more to do, until a command, the time `until`, or what the run `wants`."""
 
     until: float | None = None
-    wants: str | None = None  # "code", or the path of a workspace
+    wants: str | None = None  # "!code", or the path of a workspace
 
 
 class Commanded(Fact):
-    """A person's command; the facts that follow are its result. The token makes sending it again harmless."""
+    """Closes the facts of a person's command. The token makes sending the command again harmless."""
 
     command: str
     token: str
@@ -262,6 +262,7 @@ class Settled(Fact):
 class ChildMoved(Fact):
     node: str
     effect: int
+    version: int  # of the child's state, since reports can overtake each other
     causes: list[Cause]  # empty while the child is running
 
 
@@ -305,8 +306,9 @@ class Chunk(OfAttempt):
 
 class Checkpointed(OfAttempt):
     label: str  # before, after, found (after an interruption) or restored
-    tree: str | None
+    tree: str | None  # for `restored`, the files as they were just before
     error: Error | None = None
+    branch: int | None = None  # the revision that made the branch, unless this is the workspace itself
 
 
 # Changes to the graph
@@ -357,12 +359,6 @@ AnyFact = (
 )  # fmt: skip
 
 encode_facts = msgspec.json.Encoder().encode
-_decoder = msgspec.json.Decoder(list[AnyFact])
-
-
-def decode_facts(data: bytes | str) -> list[Fact]:
-    facts: list[Fact] = _decoder.decode(data)
-    return facts
 
 
 def kind_of(fact: Fact) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 from perdure.graph import facts as f
 from perdure.graph import fold_revisions, fold_work
-from perdure.graph.plan import Definition
+from perdure.graph.plan import ALL_SUCCESS, Definition
 from perdure.graph.state import UNDESCRIBED, Node, State
 from perdure.graph.states import (
+    CANCELLED,
     FAILED,
     NEEDS_RECOVERY,
     PENDING,
@@ -22,7 +23,7 @@ from perdure.graph.values import Ref
 
 def apply(state: State, fact: f.Fact) -> None:
     state.head += 1
-    if state.asleep is not None and type(fact) is not f.Spent:
+    if state.quiet and not isinstance(fact, f.Spent | f.Reported | f.Released):
         state.stir()
     _HANDLERS[type(fact)](state, fact)
 
@@ -73,7 +74,7 @@ def _adopted(state: State, fact: f.Adopted) -> None:
 
 
 def _released(state: State, fact: f.Released) -> None:
-    state.owner, state.asleep = None, fact
+    state.owner, state.asleep, state.quiet = None, fact, True
 
 
 def _commanded(state: State, fact: f.Commanded) -> None:
@@ -82,7 +83,7 @@ def _commanded(state: State, fact: f.Commanded) -> None:
 
 def _paused(state: State, fact: f.Paused) -> None:
     state.become(RunState.WAITING)
-    state.causes = fact.causes
+    state.causes, state.quiet = fact.causes, True
 
 
 def _stalled(state: State, fact: f.Stalled) -> None:
@@ -146,14 +147,16 @@ def _claimed(state: State, fact: f.Claimed) -> None:
     node = state.nodes[fact.node]
     state.move(node, RUNNING)
     node.claim, node.attempt, node.resuming, node.writes = state.head, fact.attempt, False, fact.writes
-    if fact.writes:
-        state.writer = node
+    if fact.writes and state.writer is not node:
+        state.writer, state.entered = node, None
     if node.work is not None:
         node.work.chunks, node.work.cut_short = 0, None
 
 
 def _ended(state: State, fact: f.Ended) -> None:
     node = state.nodes[fact.node]
+    if fact.state is CANCELLED and node.claim:
+        state.displaced.add(node.claim)
     state.move(node, fact.state, fact.reason)
     node.result, node.result_version, node.error = fact.result, fact.result_version, fact.error
     node.parent, node.until = fact.parent, None
@@ -184,7 +187,7 @@ def _ended(state: State, fact: f.Ended) -> None:
     elif fact.state is not SKIPPED or fact.reason == "skipped":
         state.troubles[node] = None
         state.unjudged = True
-    elif state.troubles and any(group.rule.name != "ALL_SUCCESS" for group in node.dependants):
+    elif state.troubles and any(group.rule.name != ALL_SUCCESS for group in node.dependants):
         state.unjudged = True  # this may have been the last alternative to a failure
 
 
@@ -209,6 +212,7 @@ def _erred(state: State, fact: f.Erred) -> None:
 def _interrupted(state: State, fact: f.Interrupted) -> None:
     node = _wait(state, fact.node, "interrupted")
     node.open_work().cut_short = fact.cause
+    state.displaced.add(fact.claim)
     node.interruptions += fact.cause in ("crash", "takeover")
 
 
@@ -278,7 +282,7 @@ _HANDLERS: dict[type[f.Fact], Callable[[State, Any], None]] = {
     f.Decided: _decided,
     f.Claimed: _claimed,
     f.Ended: _ended,
-    f.Late: lambda state, fact: None,
+    f.Late: lambda state, fact: state.displaced.discard(fact.claim),
     f.Erred: _erred,
     f.Interrupted: _interrupted,
     f.Suspended: _suspended,

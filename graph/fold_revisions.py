@@ -79,6 +79,8 @@ def _displace(state: State, node: Node, fact: f.Patched) -> Work | None:
     """End a node's execution without an ending. Returns the receipts that stand."""
     state.loosen(node, children=True)
     state.troubles.pop(node, None)
+    if node.claim:
+        state.displaced.add(node.claim)
     state.unended += node.state in ENDED
     if state.writer is node:
         state.writer = None

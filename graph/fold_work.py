@@ -81,7 +81,8 @@ def _settled(state: State, fact: f.Settled) -> None:
 
 
 def _child_moved(state: State, fact: f.ChildMoved) -> None:
-    state.effects[fact.effect].causes = fact.causes
+    effect = state.effects[fact.effect]
+    effect.causes, effect.child_version = fact.causes, fact.version
 
 
 def _asked(state: State, fact: f.Asked) -> None:
@@ -120,20 +121,19 @@ def _checkpointed(state: State, fact: f.Checkpointed) -> None:
     node = state.nodes[fact.node]
     work = node.open_work()
     span = work.spans[-1] if work.spans else None
-    if fact.error is not None:
-        work.gaps.append(f"the checkpoint {fact.label} failed: {fact.error.message}")
     if fact.label == "before" and fact.tree is not None:
+        state.entered = node
         # If others wrote between two entries of this body, a restore must not take their work back too.
-        if span is not None and span.after in (None, fact.tree):
+        if span is not None and span.after in (None, fact.tree) and span.branch == fact.branch:
             span.claim, span.after, span.found = fact.claim, None, None
         else:
-            work.spans.append(Span(fact.claim, state.head, fact.tree))
+            work.spans.append(Span(fact.claim, state.head, fact.tree, fact.branch))
     elif span is not None and fact.label == "after":
         span.after = fact.tree
-    elif span is not None and fact.label in ("found", "restored"):
-        span.found = fact.tree or ""
-    if fact.label == "restored":
-        node.reason = "resolved"
+    elif span is not None and fact.label == "found":
+        span.found = fact.tree or ""  # not knowing counts as a change
+    elif span is not None and fact.label == "restored":
+        span.after, span.found, node.reason = None, span.before, "resolved"
     state.changed.append(node)
 
 

@@ -9,7 +9,7 @@ import attrs
 from perdure.graph import facts as f
 from perdure.graph import validation
 from perdure.graph.document import Reader
-from perdure.graph.errors import EffectsInTheWay, Frozen, InvalidGraph, StaleRevision, UsageError, quote
+from perdure.graph.errors import EffectsInTheWay, InvalidGraph, StaleRevision, UsageError, quote
 from perdure.graph.fold import record
 from perdure.graph.limits import Limits
 from perdure.graph.operations import Draft
@@ -69,8 +69,6 @@ def patch(
     """Raises, having recorded nothing, unless the whole patch is sound."""
     if effects not in (None, *EFFECTS):
         raise UsageError(f"effects must be one of {', '.join(EFFECTS)}, not {quote(effects)}")
-    if state.frozen and not dry_run:
-        raise Frozen(f"run {quote(state.id)} is frozen; patch it after `perdure unfreeze`")
     document = decode(data)
     draft = _draft(state, document, catalogue, granted)
     specs = catalogue.specs or {}
@@ -96,12 +94,11 @@ def patch(
         return change
 
     for effect in in_the_way:
-        holder = state.nodes.get(effect.node)
+        holder, ruled_on = state.nodes.get(effect.node), effects == "repeat" or effect in refiled
         if effects == "compensate" and effect.status == f.RAISED and effect.undoable:
             record(state, f.Settled(effect.node, effect.key, effect.id, f.OPEN, "retry", error=effect.error))
-        elif effect.status == f.OPEN and holder and holder.state is NEEDS_RECOVERY:
-            if effects == "repeat" or effect in refiled:  # the caller has just ruled on this doubt
-                record(state, f.Settled(effect.node, effect.key, effect.id, f.RAISED, "person"))
+        elif effect.status == f.OPEN and holder and holder.state is NEEDS_RECOVERY and ruled_on:
+            record(state, f.Settled(effect.node, effect.key, effect.id, f.RAISED, "person"))
     # A node that runs again does so under today's code, so its implementation is recorded afresh.
     put |= {
         n.id: n.definition

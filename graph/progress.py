@@ -10,7 +10,7 @@ from perdure.graph.state import Effect, State
 from perdure.graph.states import ENDED, MIGRATION_REQUIRED, SKIPPED, SUCCEEDED, WAITING, RunState
 from perdure.graph.verdict import unforgiven
 
-WANTS_CODE = "code"
+WANTS_CODE = "!code"  # sorts before any path, which is the other thing that a run can want
 
 
 class Outcome(Struct, omit_defaults=True):
@@ -32,15 +32,24 @@ class Header(Struct, gc=False):
 
 
 def header(state: State) -> Header:
-    status, asleep = state.status, state.asleep
-    wake_at: float | None = 0.0
-    if state.stalled is not None or state.frozen or (state.ended and not _unfinished_business(state)):
-        wake_at = None
-    elif asleep is not None:
-        wake_at = asleep.until
-    spans = state.writer.work.spans if state.writer is not None and state.writer.work else ()
-    holds = state.created.workspace if spans and spans[-1].after is None else None
-    return Header(status, state.owner, wake_at, asleep and asleep.wants, holds, _outcome(state))
+    holds = state.created.workspace if state.writer is not None and state.writer is state.entered else None
+    wants = state.asleep.wants if state.asleep else None
+    return Header(state.status, state.owner, wake_at(state), wants, holds, _outcome(state))
+
+
+def wake_at(state: State) -> float | None:
+    if state.stalled is not None:
+        return None
+    if state.owner is not None:
+        return 0.0
+    if state.asleep is not None:
+        return state.asleep.until
+    return 0.0 if unfinished(state) else None
+
+
+def unfinished(state: State) -> bool:
+    """Whether an owner might find something to do."""
+    return not state.frozen and (not state.ended or unreported(state) or bool(loose_ends(state)))
 
 
 def _outcome(state: State) -> Outcome | None:
@@ -49,16 +58,12 @@ def _outcome(state: State) -> Outcome | None:
     if state.status is RunState.SUCCEEDED:
         return Outcome(bind_output(state))
     if state.status is RunState.WAITING:
-        return Outcome(message="\n".join(map(str, explain.waiting(state)[:20])))
+        return Outcome(message="; ".join(map(explain.for_log, explain.waiting(state)[:20])))
     return Outcome(message=explain.failure(state) if state.status is RunState.FAILED else "")
 
 
 def unreported(state: State) -> bool:
     return state.created.parent is not None and state.reported_version < state.status_version
-
-
-def _unfinished_business(state: State) -> bool:
-    return state.asleep is None and (unreported(state) or bool(loose_ends(state)))
 
 
 def loose_ends(state: State) -> list[Effect]:

@@ -9,13 +9,12 @@ from perdure.graph.state import Effect, Node, State, Step, Wait
 from perdure.graph.values import Ref
 
 
-def stored_step(node: Node, key: str, digest: str) -> Ref | None:
-    step = node.work.records.get(key) if node.work else None
-    return step.result if isinstance(step, Step) and step.digest == digest else None
+def stored_step(known: object, digest: str) -> Ref | None:
+    return known.result if isinstance(known, Step) and known.digest == digest else None
 
 
 def step(state: State, node: Node, fact: f.Stepped) -> None:
-    if stored_step(node, fact.key, fact.digest) is None:
+    if stored_step(node.open_work().records.get(fact.key), fact.digest) is None:
         record(state, fact)
 
 
@@ -32,11 +31,6 @@ def wait(state: State, node: Node, fact: f.Asked | f.Slept) -> Wait:
     return known
 
 
-def holds_effect(node: Node, key: str) -> bool:
-    known = node.work.records.get(key) if node.work else None
-    return isinstance(known, Effect) and known.performed
-
-
 def intend(state: State, node: Node, intent: f.Intended) -> Effect:
     """The effect under this key. Only if it is open, unchanged and of this claim may the body call it."""
     work = node.open_work()
@@ -45,8 +39,14 @@ def intend(state: State, node: Node, intent: f.Intended) -> Effect:
         same = known.digest == intent.digest
         if known.claim == intent.claim and known.status == f.OPEN:
             return known
-        raised = known.by == "body" and known.attempt == intent.attempt and known.status != f.OPEN
-        if same and (known.status == f.DONE or raised or (known.child and known.status == f.OPEN)):
+        same_attempt = known.attempt == intent.attempt
+        if known.child is not None:  # a retry starts a failed child afresh only if that repeats nothing
+            stands = known.status != f.VOID and (same_attempt or known.error is None or not known.harmless)
+        else:
+            stands = known.status == f.DONE or (
+                same_attempt and known.by == "body" and known.status != f.OPEN
+            )
+        if same and stands:
             return known
         intent.changed = known.performed and not (same and known.idempotent and known in work.effects)
     if intent.changed:
@@ -84,12 +84,12 @@ def spend(state: State, node: str, token: str, amounts: Mapping[str, float]) -> 
     return None
 
 
-def child_moved(state: State, id: int, causes: list[f.Cause], ending: f.Settled | None) -> None:
+def child_moved(state: State, id: int, version: int, causes: list[f.Cause], ending: f.Settled | None) -> None:
     effect = state.effects[id]
     if effect.status != f.OPEN:
         return
     if ending is not None:
         ending.node, ending.key = effect.node, effect.key
         record(state, ending)
-    elif causes != effect.causes:
-        record(state, f.ChildMoved(effect.node, id, causes))
+    elif version > effect.child_version:
+        record(state, f.ChildMoved(effect.node, id, version, causes))

@@ -57,8 +57,6 @@ def end(
 
 def adopt(state: State, owner: str, specs: Mapping[str, Spec], unproven: bool) -> None:
     record(state, f.Adopted(owner, state.epoch + 1, unproven))
-    if not state.epoch - 1 and state.actions:
-        return
     described = {}
     for node in state.nodes.values():
         if node.spec is UNDESCRIBED and node.definition.action in specs:
@@ -96,6 +94,12 @@ def blocked(state: State, node: Node, writes: bool) -> bool:
     if branch.status in ("forking", "unforked"):
         return writes or id in branch.members
     return id in branch.followers
+
+
+def blockers(state: State) -> object:
+    """All that `blocked` depends on. Blocked nodes need no second look until this changes."""
+    branch = state.branch and state.branch.status
+    return state.writer, state.unended > 1, bool(state.holds), bool(state.undoing), branch, state.generation
 
 
 def claim(state: State, node: Node, specs: Mapping[str, Spec]) -> dict[str, Bound] | None:
@@ -207,7 +211,7 @@ def _unsettled(work: Work) -> bool:
 
 def uninspected(node: Node) -> bool:
     """Whether the node stopped in the middle of writing, and nobody has looked at the workspace since."""
-    spans = node.work.spans if node.work else ()
+    spans = node.work.spans if node.work else []
     return bool(spans) and spans[-1].after is None and spans[-1].found is None
 
 
@@ -276,6 +280,16 @@ def cancel_nodes(state: State, reason: str, spare: Node | None = None) -> None:
     for node in state.nodes.values():
         if node.state not in ENDED and node is not spare:
             end(state, node, CANCELLED, reason)
+
+
+def branch_of(state: State, node: Node) -> int | None:
+    """Which branch of the workspace the node works on; None for the workspace itself."""
+    branch = state.branch
+    if branch is None or not branch.active or (node.map or node).id not in branch.members:
+        return None
+    if branch.status in ("forking", "unforked"):  # only a writer that is finishing its work gets this far
+        return node.work.spans[-1].branch if node.work and node.work.spans else None
+    return branch.revision
 
 
 def running(state: State) -> list[Node]:

@@ -72,7 +72,8 @@ class Effect(Struct, eq=False):
     tried: bool = False  # reconciling settled nothing
     unproven: bool = False  # the call may still be under way on another host
     undo: "Effect | None" = None
-    causes: list[Cause] = []
+    causes: list[Cause] = []  # why the child run waits
+    child_version: int = 0
 
     @property
     def whole(self) -> bool:
@@ -94,6 +95,7 @@ class Span(Struct):
     claim: int
     since: int
     before: str
+    branch: int | None
     after: str | None = None
     found: str | None = None
 
@@ -109,7 +111,6 @@ class Work(Struct):
     cut_short: str | None = None  # how its last attempt was interrupted, until that has been reviewed
     final: bool = False  # it has no retry left
     failure: str | None = None  # the reason that it will end with, if so
-    gaps: list[str] = []  # checkpoints that failed
 
 
 class Group(Struct, eq=False):
@@ -216,6 +217,7 @@ class State:
         self.owner: str | None = None
         self.epoch = 0
         self.asleep: Released | None = None
+        self.quiet = False  # paused or released, and nothing has happened since
         self.stalled: Error | None = None
         self.frozen = False
         self.causes: list[Cause] = []
@@ -230,6 +232,8 @@ class State:
         self.troubles: dict[Node, None] = {}  # failed, cancelled or skipped by hand
         self.finalizer: Node | None = None
         self.writer: Node | None = None  # holds the write lease
+        self.entered: Node | None = None  # the writer, once it has the workspace too
+        self.displaced: set[int] = set()  # claims that were taken away, and whose outcome has not come in
 
         self.effects: dict[int, Effect] = {}
         self.loose: dict[Effect, None] = {}  # open, with no body left to settle them
@@ -282,7 +286,7 @@ class State:
 
     def stir(self) -> None:
         """Something has happened that may let a waiting run go on."""
-        self.asleep = None
+        self.asleep, self.quiet = None, False
         if self.status is RunState.WAITING and self.stalled is None and not self.frozen:
             self.become(RunState.RUNNING)
             self.causes = []
@@ -298,7 +302,7 @@ class State:
         return node
 
     def link(self, node: Node) -> None:
-        groups = []
+        groups: list[Group] = []
         for rule in node.definition.rules:
             group = Group(node, len(groups), rule)
             groups.append(group)

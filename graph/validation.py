@@ -258,7 +258,7 @@ def check_start(
     plan: Plan, input: Any, specs: Specs, granted: Collection[str] | None, limits: Limits
 ) -> None:
     """What only a run's own input and capabilities can show. A node behind a condition may never need its input."""
-    missing = []
+    missing: list[tuple[Definition, str, str]] = []
     for node in plan.nodes.values():
         for name, source in node.inputs.items():
             if source.form == "input" and not node.optional and len(missing) < 20:

@@ -1,0 +1,69 @@
+"""How blocking back-end code is reached from the event loop, one call at a time."""
+
+import os
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from perdure.graph.errors import UsageError
+from perdure.store.backend import Backend
+from perdure.store.sqlite import FileBackend, Memory, MemoryBackend
+
+T = TypeVar("T")
+
+Location = str | os.PathLike[str] | Memory | Backend
+
+
+class Driver(Protocol):
+    async def call(self, function: Callable[[], T]) -> T: ...
+
+    async def close(self) -> None: ...
+
+
+class Inline:
+    async def call(self, function: Callable[[], T]) -> T:
+        await anyio.lowlevel.checkpoint()
+        return function()
+
+    async def close(self) -> None:
+        pass
+
+
+class Threaded:
+    def __init__(self) -> None:
+        self._limiter = anyio.CapacityLimiter(1)  # the default one is shared with users' code
+
+    async def call(self, function: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(function, limiter=self._limiter)
+
+    async def close(self) -> None:
+        pass
+
+
+def backend_at(location: Location, create: bool, owning: bool) -> Backend:
+    if isinstance(location, Backend):
+        return location
+    if isinstance(location, Memory) or location == ":memory:":
+        return MemoryBackend(location if isinstance(location, Memory) else Memory())
+    if isinstance(location, str) and "://" in location:
+        if not location.startswith(("postgresql://", "postgres://")):
+            raise UsageError('a store is a path, a postgresql:// URL or ":memory:"')
+        from perdure.store.postgres import PostgresBackend
+
+        return PostgresBackend(location, create)
+    return FileBackend(location, create, scan=owning)
+
+
+async def connect(backend: Backend) -> Driver:
+    if isinstance(backend, FileBackend) and anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
+        from perdure.store.aiosqlite_driver import Aiosqlite
+
+        connection = Aiosqlite(backend.open)
+        await connection
+        return connection
+    driver: Driver = Inline() if isinstance(backend, MemoryBackend) else Threaded()
+    await driver.call(backend.open)
+    return driver
