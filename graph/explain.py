@@ -84,6 +84,14 @@ def causes(state: State, most_proposals: int) -> list[Cause]:
     return found
 
 
+def choices(state: State, node: Node) -> list[list[str]]:
+    """The candidates of each group in which a person has yet to choose."""
+    if node.state is not PENDING:
+        return []
+    groups = [group for group in node.groups if group.verdict == "UNRESOLVED"]
+    return [[id for id in group.rule.parents if state.nodes[id].state is SUCCEEDED] for group in groups]
+
+
 def _node_causes(state: State, node: Node) -> list[Cause]:
     run, name = state.id, f"node {quote(node.id)}"
     if node.state is NEEDS_RECOVERY:
@@ -99,13 +107,11 @@ def _node_causes(state: State, node: Node) -> list[Cause]:
         return [
             Cause(
                 "choice",
-                f"{name} needs a choice among {_names(winners)}",
-                command("choose", run, node.id, winners[0]),
+                f"{name} needs a choice among {_names(among)}",
+                command("choose", run, node.id, among[0]),
                 node.id,
             )
-            for group in node.groups
-            if group.verdict == "UNRESOLVED"
-            for winners in [[id for id in group.rule.parents if state.nodes[id].state is SUCCEEDED]]
+            for among in choices(state, node)
         ]
     if node.state is not WAITING or node.work is None:
         return []

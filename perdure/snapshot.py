@@ -39,6 +39,12 @@ class Question:
 
 
 @attrs.frozen
+class Choice:
+    node: str
+    among: list[str]  # the parents that succeeded
+
+
+@attrs.frozen
 class OpenEffect:
     node: str
     key: str
@@ -55,6 +61,7 @@ class Snapshot:
     seq: int  # of the last fact; pass it to `events(after=)` to go on from here
     waiting: list[Cause]
     questions: list[Question]
+    choices: list[Choice]
     open_effects: list[OpenEffect]
     budget: dict[str, float]
     spent: dict[str, float]
@@ -107,6 +114,9 @@ def capture(state: State, results: bool) -> tuple[Snapshot, dict[str, str]]:
         *(state.id, state.plan.id, state.status, state.revision, state.generation, state.head),
         waiting=list(explain.waiting(state)),
         questions=questions,
+        choices=[
+            Choice(node.id, among) for node in state.nodes.values() for among in explain.choices(state, node)
+        ],
         open_effects=[
             OpenEffect(e.node, e.key, e.tool) for e in effects if e.status == OPEN and e.child is None
         ],
