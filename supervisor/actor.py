@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from perdure.supervisor.child import Child, Restart
+from perdure.supervisor.signal import Signal, new_signal
 
 if TYPE_CHECKING:
     from perdure.supervisor.tree import Supervisor
@@ -22,13 +23,13 @@ class ActorStopped(Exception):
 class Reply:
     """An answer that is given at most once."""
 
-    __slots__ = ("_error", "_event", "_owed", "_value", "done")
+    __slots__ = ("_error", "_owed", "_signals", "_value", "done")
 
     def __init__(self) -> None:
         self.done = False
         self._value: Any = None
         self._error: BaseException | None = None
-        self._event: anyio.Event | None = None
+        self._signals: list[Signal] = []
         self._owed: dict[Reply, None] | None = None
 
     def set(self, value: object = None) -> None:
@@ -36,8 +37,9 @@ class Reply:
             self.done, self._value = True, value
             if self._owed is not None:
                 del self._owed[self]
-            if self._event is not None:
-                self._event.set()
+            for signal in self._signals:
+                if not signal.done():
+                    signal.set_result(None)
 
     def fail(self, error: BaseException) -> None:
         if not self.done:
@@ -46,8 +48,8 @@ class Reply:
 
     async def wait(self) -> Any:
         if not self.done:
-            self._event = self._event or anyio.Event()
-            await self._event.wait()
+            self._signals.append(signal := new_signal())
+            await signal
         if self._error is not None:
             raise self._error
         return self._value

@@ -15,6 +15,8 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from perdure.supervisor.signal import Signal, new_signal
+
 # A job gets the scope that cancels it. It returns True if its task must not be reused once it has waited.
 Job = Callable[[anyio.CancelScope], Coroutine[Any, Any, bool | None]]
 
@@ -27,7 +29,7 @@ class Dispatcher:
         self._jobs: deque[Job] = deque()
         self._scopes: dict[anyio.CancelScope, None] = {}
         self._awake = 0  # workers that will look at the queue without being asked
-        self._parked: anyio.Event | None = None
+        self._parked: Signal | None = None
         self._closed = False
 
     def submit(self, job: Job) -> None:
@@ -44,11 +46,11 @@ class Dispatcher:
         if self._closed:
             return
         self._awake += 1
-        if self._parked is None:
+        parked, self._parked = self._parked, None
+        if parked is None or parked.done():
             self._tasks.start_soon(self._work)
         else:
-            self._parked.set()
-            self._parked = None
+            parked.set_result(None)
 
     async def _work(self) -> None:
         # Shielded, so that an ordered shutdown still has workers when the host is being cancelled.
@@ -56,8 +58,8 @@ class Dispatcher:
             self._scopes[scope] = None
             try:
                 while await self._drain(scope) and self._parked is None and not self._closed:
-                    self._parked = parked = anyio.Event()
-                    await parked.wait()
+                    self._parked = parked = new_signal()
+                    await parked
             finally:
                 del self._scopes[scope]
 
