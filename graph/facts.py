@@ -228,6 +228,7 @@ class Stepped(OfAttempt):
     key: str
     digest: str
     result: Ref
+    files: bool = False  # the workspace changed while it ran
 
 
 class Intended(OfAttempt):

@@ -25,6 +25,7 @@ UNDESCRIBED = Spec()
 class Step(Struct):
     digest: str
     result: Ref
+    wrote_at: int = 0  # the number of its fact, if it changed the workspace
 
 
 class Wait(Struct, eq=False):
