@@ -19,6 +19,7 @@ from perdure.actors.starter import Starter
 from perdure.actors.watchers import Watchers
 from perdure.actors.world import World
 from perdure.graph.errors import BadValue, NoOutput, NotFound, RunCancelled, RunFailed, quote
+from perdure.graph.facts import Fact
 from perdure.graph.inputs import Part, assemble, large_values
 from perdure.graph.limits import Limits
 from perdure.graph.patches import Catalogue
@@ -47,6 +48,7 @@ class Engine:
         self.codecs = Codecs()
         self.watchers, self.starter, self.metrics = Watchers(), Starter(self), Metrics(self)
         self.at_last: list[Callable[[], object]] = []  # runs once the last thread of a body has ended
+        store.on_saved = self.metrics.committed
         store.start(system.root)
 
     def watch_store(self) -> None:
@@ -106,23 +108,19 @@ class Engine:
         """Append to a run, and return once that is durable. `decide` may be called again, on a later state."""
         if answer := await self._ask(id, decide, patience_seconds):
             return answer[0]
-        appended: list[tuple[str, int]] = []
 
-        def noting(state: State) -> T:
-            head, result = state.head, decide(state)
-            if state.head != head and not state.quiet:
-                appended.append((state.created.root or id, state.head))
-            return result
+        def noting(state: State) -> tuple[T, State, list[Fact]]:
+            return decide(state), state, list(state.unsaved)
 
-        transact = history.transact
-        result = await self.store.call(
-            lambda backend: transact(backend, id, noting, self.world.now), patience_seconds
+        result, state, facts = await self.store.call(
+            lambda backend: history.transact(backend, id, noting, self.world.now), patience_seconds
         )
-        for root, head in appended[-1:]:
-            self.attend(id, root)
+        self.metrics.committed(state, state.head - len(facts) + 1, facts)
+        if not state.quiet:
+            self.attend(id, state.created.root or id)
             if self.scheduler is not None and id in self.scheduler.live:
-                self.scheduler.live[id].poke(head)
-            self.watchers.stir(id)
+                self.scheduler.live[id].poke(state.head)
+        self.watchers.stir(id)
         return result
 
     async def header(self, id: str) -> Header:

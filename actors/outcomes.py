@@ -70,7 +70,6 @@ def conclude(attempt: "Attempt", outcome: Outcome, state: State) -> None:
     node = state.running(attempt.node, attempt.claim)
     if node is not None:
         _move_on(attempt, outcome, state, node)
-        attempt.scheduler.metrics.concluded(attempt, outcome)
     elif attempt.claim in state.displaced and (outcome.result or outcome.error):
         record(state, f.Late(attempt.node, attempt.claim, attempt.number, outcome.result, outcome.error))
         attempt.scheduler.counts["late_results"] += 1

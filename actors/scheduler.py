@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -71,14 +72,13 @@ class Scheduler:
         self.owner = self.world.new_id()
         self.live: dict[str, LiveRun] = {}
         self.damaged: dict[str, PerdureError] = {}  # runs that cannot even be marked as stalled
-        self.reader, self.executors = Reader(registry), Executors()
+        self.reader, self.executors = Reader(registry), Executors(registry.actions.values(), self.world)
         self.slots = Slots(options.concurrency)
         self.stopping = False
         self.lingering: set[threading.Lock] = set()
         self._plain: Lane = (self.slots,)
-        self._pools = {
-            name: Slots(size) for name, size in {"explore": EXPLORE_SLOTS, **options.pools}.items()
-        }
+        sizes = {"explore": EXPLORE_SLOTS, "process": os.cpu_count() or 1, **options.pools}
+        self._pools = {name: Slots(size) for name, size in sizes.items()}
         self._suspects = Slots(1)
         self._leases: weakref.WeakValueDictionary[str, Slots] = weakref.WeakValueDictionary()
         self._declined: dict[str, float] = {}
