@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import anyio
 
+from perdure import upkeep
 from perdure.actors.engine import Engine, open_engine
 from perdure.actors.scheduler import Options
 from perdure.actors.world import World
@@ -108,6 +109,30 @@ class Client:
         wanted = None if state is None else RunState(state.upper())
         cursor = before.uid if isinstance(before, RunInfo) else before
         return await self._engine.store.call(lambda backend: backend.runs(wanted, cursor, max(limit, 0)))
+
+    async def check(self) -> Any:
+        """Replay every run, and list what breaks a guarantee. It is empty for a sound store."""
+        return await upkeep.check(self._engine)
+
+    async def shadow(self) -> Any:
+        """Replay every run through a second, independent scheduler, and list where the two differ."""
+        return await upkeep.shadow(self._engine)
+
+    async def freeze(self) -> int:
+        """Stop all claims, patches and new runs, in every process. Returns how many runs are frozen."""
+        return await upkeep.freeze(self._engine)
+
+    async def unfreeze(self) -> int:
+        """Let work go on, and return how many runs do. Raises UnsoundStore unless `check` finds nothing."""
+        return await upkeep.unfreeze(self._engine)
+
+    async def prune(self, older_than_seconds: float) -> int:
+        """Delete the runs that ended longer ago than this, and return how many. A family goes as a whole."""
+        return await upkeep.prune(self._engine, older_than_seconds)
+
+    async def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy a SQLite store, as it is at one moment, to a new file. Work goes on meanwhile."""
+        await upkeep.backup(self._engine, path)
 
 
 class Runtime(Client):

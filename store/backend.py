@@ -19,6 +19,7 @@ from perdure.graph.values import Blobs, digest
 FORMAT_VERSION = 1
 
 Row = tuple[Any, ...]
+Insert = tuple[str, Sequence[Row], str]  # a table with its columns, rows, and what to do on a conflict
 Commit = tuple[int, float, list[AnyFact]]  # the number of its first fact, its time, its facts
 
 _encode = msgspec.json.Encoder().encode
@@ -104,6 +105,18 @@ class Backend(abc.ABC):
     def transaction(self, uid: str | None = None) -> contextlib.AbstractContextManager[None]:
         """A write transaction. With a `uid`, nobody else can append to that run until it ends."""
 
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """A write transaction during which nobody else can start or append to any run."""
+        return self.transaction()
+
+    @abc.abstractmethod
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """A transaction that sees the store at one moment, and holds up no writer."""
+
+    def sibling(self) -> "Backend | None":
+        """A second, unopened connection for long reads, if this kind of store can have one."""
+        return None
+
     @abc.abstractmethod
     def changed(self) -> bool:
         """Whether another connection may have committed since the last call."""
@@ -118,6 +131,13 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def liveness(self, owner: str) -> Liveness: ...
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        return {owner for owner in owners if self.liveness(owner) is Liveness.ALIVE}
+
+    def lapsed(self) -> bool:
+        """Whether this owner's lease is lost. If so, it saves nothing until it registers under a new name."""
+        return False
 
     def forget(self, owner: str) -> None:
         self.execute("DELETE FROM owners WHERE id = ?", [owner])
@@ -149,28 +169,21 @@ class Backend(abc.ABC):
             self.write([append])
         except Conflict:
             self.execute("ROLLBACK TO alone")
-            sql = "SELECT facts FROM commits WHERE run = ? AND seq = ?"
-            if self.execute(sql, [append.created.uid, append.seq]) == [(append.text,)]:
-                return Saving.SAVED  # an earlier try landed, and its reply was lost
-            return Saving.FROZEN if append.seq == 1 and self.frozen() else Saving.CONFLICT
+            return self.refusal(append)
         return Saving.SAVED
 
+    def refusal(self, append: Append) -> Saving:
+        """What it means that an append broke a constraint."""
+        sql = "SELECT facts FROM commits WHERE run = ? AND seq = ?"
+        if self.execute(sql, [append.created.uid, append.seq]) == [(append.text,)]:
+            return Saving.SAVED  # an earlier try landed, and its reply was lost
+        return Saving.FROZEN if append.seq == 1 and self.frozen() else Saving.CONFLICT
+
     def write(self, appends: Sequence[Append]) -> None:
-        if new := [
-            _run_row(append, append.header) for append in appends if append.seq == 1 and append.header
-        ]:
-            self.insert(f"runs ({_RUN_COLUMNS})", new)
-            if self.frozen():
-                raise Conflict
-        self.insert("commits (run, seq, at, facts)", [(a.created.uid, a.seq, a.at, a.text) for a in appends])
-        if moved := [
-            _run_row(append, append.header) for append in appends if append.seq > 1 and append.header
-        ]:
-            self.insert(f"runs ({_RUN_COLUMNS})", moved, f"ON CONFLICT (uid) DO UPDATE SET {_HEADER_UPDATE}")
-        if blobs := {name: data for append in appends for name, data in append.blobs.items()}:
-            self.insert("blobs (digest, data)", sorted(blobs.items()), "ON CONFLICT DO NOTHING")
-            uses = [(append.created.uid, name) for append in appends for name in append.blobs]
-            self.insert("blob_uses (run, digest)", uses, "ON CONFLICT DO NOTHING")
+        if any(append.seq == 1 for append in appends) and self.frozen():
+            raise Conflict
+        for table, rows, tail in inserts(appends):
+            self.insert(table, rows, tail)
 
     def insert(self, table: str, rows: Sequence[Row], tail: str = "") -> None:
         """Many rows a statement: `executemany` gives up the GIL for each row."""
@@ -265,6 +278,13 @@ class Backend(abc.ABC):
     def frozen(self) -> bool:
         return bool(self.execute("SELECT 1 FROM settings WHERE name = 'frozen'"))
 
+    def set_frozen(self, frozen: bool) -> None:
+        with self.exclusive():  # so that a run is either refused, or there for the freezer to find
+            self.execute("DELETE FROM settings WHERE name = 'frozen'")
+            if frozen:
+                self.insert("settings (name, value)", [("frozen", "true")])
+        self.committed(8000)
+
     # Owners
 
     def register(self, owner: str, manifest: Manifest, serves_all: bool) -> None:
@@ -285,8 +305,14 @@ class Backend(abc.ABC):
     def peers(self, other_than: str | None = None) -> list[Manifest]:
         """The manifests of the living runtimes that take any run."""
         rows = self.execute("SELECT id, manifest FROM owners WHERE serves_all = 1 ORDER BY id")
-        living = [text for id, text in rows if id != other_than and self.liveness(id) is Liveness.ALIVE]
-        return [msgspec.json.decode(text, type=Manifest) for text in living]
+        living = self.living([id for id, _ in rows if id != other_than])
+        return [msgspec.json.decode(text, type=Manifest) for id, text in rows if id in living]
+
+    def workers(self) -> list[str]:
+        """The names of the living runtimes that take any run, in order."""
+        return sorted(
+            self.living([id for (id,) in self.execute("SELECT id FROM owners WHERE serves_all = 1")])
+        )
 
     def manifests(self) -> list[Manifest]:
         """Those of the living runtimes, then that of the last one to start."""
@@ -296,6 +322,19 @@ class Backend(abc.ABC):
 
 class Conflict(Exception):
     """A statement broke a constraint: somebody else was there first."""
+
+
+def inserts(appends: Sequence[Append]) -> Iterator[Insert]:
+    """All the rows that a batch writes, in an order that the foreign keys allow."""
+    if new := [_run_row(a, a.header) for a in appends if a.seq == 1 and a.header]:
+        yield f"runs ({_RUN_COLUMNS})", new, ""
+    yield "commits (run, seq, at, facts)", [(a.created.uid, a.seq, a.at, a.text) for a in appends], ""
+    if moved := [_run_row(a, a.header) for a in appends if a.seq > 1 and a.header]:
+        yield f"runs ({_RUN_COLUMNS})", moved, f"ON CONFLICT (uid) DO UPDATE SET {_HEADER_UPDATE}"
+    if blobs := {name: data for append in appends for name, data in append.blobs.items()}:
+        yield "blobs (digest, data)", sorted(blobs.items()), "ON CONFLICT DO NOTHING"
+        uses = [(append.created.uid, name) for append in appends for name in append.blobs]
+        yield "blob_uses (run, digest)", uses, "ON CONFLICT DO NOTHING"
 
 
 def _run_row(append: Append, header: Header) -> Row:

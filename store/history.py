@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from perdure.graph.errors import NotFound, StoreError, quote
+from perdure.graph.errors import Frozen, NotFound, StoreError, quote
 from perdure.graph.facts import POLICY_VERSION, Created, Patched, encode_facts
 from perdure.graph.fold import apply, documents_in
 from perdure.graph.progress import Header, header
@@ -92,6 +92,9 @@ def transact(backend: Backend, run: str, decide: Callable[[State], T], now: Call
             raise NotFound(f"run {quote(run)} has just been pruned")
         catch_up(backend, state, uid)
         result = decide(state)
+        if any(isinstance(fact, Patched) for fact in state.unsaved) and backend.frozen():
+            # An ended run is not frozen itself, and the caller's own look at the store may be out of date.
+            raise Frozen("the store is frozen; it takes patches again after `perdure unfreeze`")
         if state.unsaved:
             append, _ = take(state, now(), None, foreign=True)
             backend.write([append])

@@ -6,6 +6,7 @@ TABLES = (
         created_at {real} NOT NULL, updated_at {real} NOT NULL, state TEXT NOT NULL, owner TEXT,
         wake_at {real}, wants {text}, holds TEXT, poked BIGINT NOT NULL, outcome TEXT)""",
     "CREATE INDEX runs_by_state ON runs (state, uid)",
+    "CREATE INDEX runs_by_root ON runs (root) WHERE root <> id",
     "CREATE INDEX runs_due ON runs (wake_at) WHERE wake_at IS NOT NULL",
     "CREATE INDEX runs_wanting ON runs (wants) WHERE wants IS NOT NULL",
     "CREATE INDEX runs_holding ON runs (holds) WHERE holds IS NOT NULL",

@@ -46,9 +46,15 @@ class SQLite(Backend):
             )
         return StoreError(f"{self.name} is damaged: {error}")
 
+    def transaction(self, uid: str | None = None) -> contextlib.AbstractContextManager[None]:
+        return self._begin("BEGIN IMMEDIATE")
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return self._begin("BEGIN")
+
     @contextlib.contextmanager
-    def transaction(self, uid: str | None = None) -> Iterator[None]:
-        self.execute("BEGIN IMMEDIATE")
+    def _begin(self, begin: str) -> Iterator[None]:
+        self.execute(begin)
         try:
             yield
             self.execute("COMMIT")
@@ -131,6 +137,11 @@ class FileBackend(SQLite):
             if connection is not None:
                 connection.close()
         self._checkpointer = self.connection = None
+
+    def sibling(self) -> "FileBackend":
+        other = FileBackend(self.path, create=False)
+        other.name = self.name
+        return other
 
     def explain(self, error: sqlite3.Error) -> StoreError:
         if getattr(error, "sqlite_errorname", "").startswith("SQLITE_IOERR"):
