@@ -1,4 +1,4 @@
-"""The actor tree over one store, and the way into any run: through its actor if it is live here, else the store."""
+"""The actor tree over one store, and the way into a run: by its actor if it is live here, else by the store."""
 
 import contextlib
 import logging

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anyio
 from msgspec import Struct
 
 from perdure.actors.waits import check_amounts
@@ -138,10 +139,15 @@ class Starter:
             try:
                 stored, plan = await engine.view(id, lambda state: (state.created, state.plan))
             except NotFound:
-                if await engine.store.call(lambda backend: backend.frozen()):
+                if not await engine.store.call(lambda backend: backend.frozen()):
+                    continue
+                if created.parent is None:
                     raise Frozen(
                         "the store is frozen; it takes new runs again after `perdure unfreeze`"
                     ) from None
+                await anyio.sleep(
+                    0.1
+                )  # the freeze is about to reach the parent, and will interrupt this body
                 continue
             await self._compare(request, id, stored, plan)
             engine.attend(id, stored.root or id)

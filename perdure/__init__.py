@@ -39,12 +39,13 @@ from perdure.graph.states import NodeState, RunState
 from perdure.handle import Run
 from perdure.runtime import Client, Runtime, run
 from perdure.snapshot import Snapshot
+from perdure.upkeep import UnsoundStore
 
 __all__ = [
     "Action", "AlreadyExists", "App", "Audit", "BadValue", "Change", "CheckFailed", "Client", "Context",
     "EffectsInTheWay", "Event", "Failure", "Frozen", "Graph", "InvalidGraph", "Limits", "NeedsRepair", "NoOutput",
     "NodeState", "NotFound", "NotPerformed", "OverBudget", "PerdureError", "Problem", "QuestionExpired", "Retry",
     "Run", "RunCancelled", "RunFailed", "RunState", "RunWaiting", "Runtime", "Snapshot", "StaleRevision",
-    "StoreError", "StoreUnavailable", "SyncContext", "TooLate", "UsageError", "Workspace", "WorkspaceError",
+    "StoreError", "StoreUnavailable", "SyncContext", "TooLate", "UnsoundStore", "UsageError", "Workspace", "WorkspaceError",
     "all_of", "at_least", "first", "outcomes", "run", "successes",
 ]  # fmt: skip
