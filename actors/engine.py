@@ -1,4 +1,4 @@
-"""The actor tree over one store, and the way into a run: by its actor if it is live here, else by the store."""
+"""The actor tree over one store, and the way into a run: by its actor if it has one, else by the store."""
 
 import contextlib
 import logging
@@ -105,7 +105,7 @@ class Engine:
     async def decide(
         self, id: str, decide: Callable[[State], T], patience_seconds: float = PATIENCE_SECONDS
     ) -> T:
-        """Append to a run, and return once that is durable. `decide` may be called again, on a later state."""
+        """Append to a run, and return once that is durable. `decide` may be called again."""
         if answer := await self._ask(id, decide, patience_seconds):
             return answer[0]
 

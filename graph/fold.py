@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from perdure.graph import facts as f
-from perdure.graph import fold_revisions, fold_work
+from perdure.graph import fold_revisions, fold_work, receipts
 from perdure.graph.plan import ALL_SUCCESS, Definition
 from perdure.graph.state import UNDESCRIBED, Node, State
 from perdure.graph.states import (
@@ -238,6 +238,7 @@ def _expanded(state: State, fact: f.Expanded) -> None:
         item = state.add(definition, node.order)
         item.spec, item.map, item.item = node.spec, node, value
         node.items.append(item)
+    receipts.hand_down(state, node)
     state.changed.extend(node.items)
 
 

@@ -285,7 +285,7 @@ def cancel_nodes(state: State, reason: str, spare: Node | None = None) -> None:
 def branch_of(state: State, node: Node) -> int | None:
     """Which branch of the workspace the node works on; None for the workspace itself."""
     branch = state.branch
-    if branch is None or not branch.active or (node.map or node).id not in branch.members:
+    if branch is None or branch.status == "merged" or (node.map or node).id not in branch.members:
         return None
     if branch.status in ("forking", "unforked"):  # only a writer that is finishing its work gets this far
         return node.work.spans[-1].branch if node.work and node.work.spans else None

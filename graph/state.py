@@ -112,6 +112,7 @@ class Work(Struct):
     cut_short: str | None = None  # how its last attempt was interrupted, until that has been reviewed
     final: bool = False  # it has no retry left
     failure: str | None = None  # the reason that it will end with, if so
+    items: "list[tuple[str, Ref | None, Work]]" = []  # receipts of a map's earlier items, by id and value
 
 
 class Group(Struct, eq=False):
