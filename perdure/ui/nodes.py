@@ -1,0 +1,162 @@
+"""One node in full: why it is as it is, what it was given, and what each entry of its body did."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from perdure.audit import EffectRecord
+from perdure.events import Event
+from perdure.graph.errors import BadValue
+from perdure.graph.values import pick
+from perdure.runtime import Client
+from perdure.ui.runs import outcomes
+from perdure.ui.text import clipped, shown
+
+SHOWN_ROWS = 100
+ROW_CHARACTERS = 10_000
+
+
+class Place(Struct):
+    run: str
+    node: str
+
+
+class Story:
+    """What a run's facts say of one node. A map's item takes its definition and its item from the map."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.map, _, index = id.partition("[")
+        self.index = int(index[:-1]) if index else None
+        self.entries: list[dict[str, Any]] = []
+        self.facts: dict[str, Event] = {}  # the last of each kind, in the node's present execution
+        self.chunks: list[Any] = []
+        self.endings: dict[int, Event] = {}
+
+    def read(self, event: Event) -> None:
+        if event.kind == "ended":
+            self.endings[event.seq] = event
+        if (
+            event.node == self.id
+            or event.kind == "created"
+            or (event.kind, event.node) == ("expanded", self.map)
+        ):
+            self.facts[event.kind] = event
+        if event.node == self.id and event.kind == "chunk":
+            self.chunks.append(event.chunk)
+        for node, outcome in outcomes(event):
+            if node == self.id:
+                self._moved(event, outcome)
+
+    def _moved(self, event: Event, outcome: str) -> None:
+        data = event.data
+        if outcome == "RUNNING":
+            self.entries.append({"attempt": event.attempt, "revision": data["revision"], "start": event.at})
+            self.entries[-1]["outcome"], self.chunks = outcome, []
+        elif self.entries and self.entries[-1]["outcome"] == "RUNNING":
+            result = shown(data["result"], ROW_CHARACTERS) if outcome == "SUCCEEDED" else None
+            self.entries[-1].update(
+                outcome=outcome, end=event.at, error=_error(data.get("error")), result=result
+            )
+        if outcome == "DISPLACED":
+            self.chunks = []
+            self.facts = {kind: self.facts[kind] for kind in ("created", "expanded") if kind in self.facts}
+
+    def inputs(self, definition: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each parameter's source, with the values that the last claim bound to it."""
+        bound = self.facts["claimed"].data["inputs"] if "claimed" in self.facts else {}
+        mapped, rows = definition.get("for_each", {}), []
+        for name, source in {**mapped, **definition.get("inputs", {})}.items():
+            value: str | None
+            if name in mapped and self.index is not None:
+                origin, value = f"item {self.index}", shown(self.facts["expanded"].data["items"][self.index])
+            else:
+                origin, value = _origin(source), self._value(source, bound.get(name))
+            rows.append({"name": name, "origin": origin, "value": value})
+        return rows
+
+    def _value(self, source: dict[str, Any], producers: dict[str, int] | None) -> str | None:
+        try:
+            if "value" in source:
+                return shown(source["value"])
+            if "input" in source:
+                return shown(pick(self.facts["created"].data["input"], source["input"]))
+            if producers is None:
+                return None
+            ends = {id: self.endings[seq].data for id, seq in producers.items()}
+            if "outcomes" in source:
+                fields = ("state", "result", "error")
+                return shown({id: {name: end[name] for name in fields} for id, end in ends.items()})
+            results = {id: end["result"] for id, end in ends.items()}
+            if "all" in source:
+                return shown([results[id] for id in source["all"]])
+            if "successes" in source:
+                return shown(results)
+            return shown(pick(next(iter(results.values())), source.get("path", "")))
+        except BadValue as error:
+            return f"({error})"
+
+
+async def details(client: Client, asked: Place) -> dict[str, Any]:
+    run = await client.get(asked.run)
+    why = await run.why(asked.node)
+    story = Story(asked.node)
+    async for event in run.events(follow=False):
+        story.read(event)
+    definition = {node["id"]: node for node in (await run.graph())["nodes"]}.get(story.map, {})
+    ending = story.facts["ended"].data if "ended" in story.facts else {}
+    streamed = "".join(chunk if isinstance(chunk, str) else f"{shown(chunk)}\n" for chunk in story.chunks)
+    record = await run.audit(asked.node)
+    return {
+        "why": why,
+        "inputs": story.inputs(definition),
+        "result": shown(ending["result"]) if ending.get("state") == "SUCCEEDED" else None,
+        "error": _error(ending.get("error")),
+        "streamed": clipped(streamed),
+        "entries": story.entries[-SHOWN_ROWS:],
+        "effects": [_effect(effect) for effect in (*record.receipts, *record.open_effects)],
+        "steps": [(step.key, shown(step.result, ROW_CHARACTERS)) for step in record.steps[-SHOWN_ROWS:]],
+        "definition": shown(definition),
+    }
+
+
+async def audit(client: Client, asked: Place) -> dict[str, Any]:
+    run = await client.get(asked.run)
+    record = await run.audit(asked.node)
+    return {
+        "halted": record.state == "NEEDS_RECOVERY",
+        "why": await run.why(asked.node) if record.state else None,
+        "receipts": [_effect(effect) for effect in record.receipts],
+        "open": [_effect(effect) for effect in record.open_effects],
+        "checkpoints": record.checkpoints,
+        "changes": record.changes,
+        "diff": clipped(record.diff),
+        "performed_again": record.performed_again,
+    }
+
+
+def _origin(source: dict[str, Any]) -> str:
+    if "value" in source:
+        return "a literal"
+    if "input" in source:
+        return f"the run's input{' at ' if source['input'] else ''}{source['input']}"
+    if "node" in source:
+        return f"{source['node']}{' at ' if 'path' in source else ''}{source.get('path', '')}"
+    [(form, ids)] = source.items()
+    return f"{form} of {', '.join(ids) if len(ids) <= 4 else f'{len(ids):,} nodes'}"
+
+
+def _error(error: dict[str, str] | None) -> dict[str, str] | None:
+    return error and {name: clipped(text, ROW_CHARACTERS) for name, text in error.items()}
+
+
+def _effect(effect: EffectRecord) -> dict[str, Any]:
+    given = [*effect.arguments, *([effect.keywords] if effect.keywords else [])]
+    return {
+        "key": effect.key,
+        "tool": effect.tool,
+        "status": effect.status,
+        "arguments": shown(given, ROW_CHARACTERS) if given else None,
+        "result": shown(effect.result, ROW_CHARACTERS) if effect.status == "done" else None,
+        "error": effect.error and clipped(str(effect.error), ROW_CHARACTERS),
+    }
