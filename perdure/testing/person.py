@@ -1,0 +1,144 @@
+"""Stands in for the person whom a run waits for, as far as the truth is known."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from perdure.graph import facts as f
+from perdure.graph.errors import (
+    BadValue,
+    EffectsInTheWay,
+    Frozen,
+    InvalidGraph,
+    NotFound,
+    NotPerformed,
+    StaleRevision,
+    StoreError,
+    TooLate,
+    UsageError,
+    quote,
+)
+from perdure.graph.states import RUN_ENDED
+from perdure.handle import Run
+from perdure.snapshot import Question, Snapshot
+from perdure.testing.scan import DURABLE
+
+if TYPE_CHECKING:
+    from perdure.testing.simulation import Simulation
+
+# What any command can meet when the run has moved on since the person looked.
+OVERTAKEN = (TooLate, NotFound, UsageError, InvalidGraph, StaleRevision, EffectsInTheWay, Frozen)
+
+# A command that is already in force records nothing, so these are proved by a fact of any age.
+_PROOFS: dict[str, Callable[..., bool]] = {
+    "answer": lambda fact, id, _: isinstance(fact, f.Answered) and fact.question == id,
+    "choose": lambda fact, *pair: isinstance(fact, f.Decided) and (fact.node, fact.parent) == pair,
+    "skip": lambda fact, node: isinstance(fact, f.Ended) and (fact.node, fact.reason) == (node, "skipped"),
+    "cancel": lambda fact: isinstance(fact, f.Finished) and fact.state == "CANCELLED",
+}
+
+
+class Person:
+    def __init__(self, simulation: "Simulation", answers: Mapping[str, Any]) -> None:
+        self._simulation, self._answers, self._dice = simulation, answers, simulation.dice
+        self.unfinished = False  # there is something to come back to
+
+    async def command(self, run: Run, name: str, *arguments: Any, **keywords: Any) -> bool:
+        """Returns whether the command was taken."""
+        simulation = self._simulation
+        facts = simulation.ledger.facts[run.id]
+        head, words = len(facts), " ".join([name, *map(quote, (run.id, *arguments, *keywords.values()))])
+        simulation.note("person", words)
+        try:
+            await getattr(run, name)(*arguments, **keywords)
+        except (*OVERTAKEN, StoreError) as error:
+            simulation.note("person", f"{name} is refused: {type(error).__name__}: {quote(error)}")
+            self.unfinished |= isinstance(error, StoreError)
+            return False
+        if name in _PROOFS:
+            stored = any(_PROOFS[name](fact, *arguments) for fact in reversed(facts))
+        else:
+            stored = any(isinstance(fact, f.Commanded) and fact.command == name for fact in facts[head:])
+        if not stored:
+            simulation.violate(DURABLE, run.id, f"the command {words} returned before it was stored")
+        return True
+
+    async def look(self) -> None:
+        simulation, self.unfinished = self._simulation, False
+        for id, header in list(simulation.ledger.headers.items()):
+            if header.state not in RUN_ENDED:
+                try:
+                    run = await simulation.reach(id)
+                    await self._attend(run, await simulation.observe(run))
+                except StoreError:
+                    self.unfinished = True
+
+    async def _attend(self, run: Run, snapshot: Snapshot) -> None:
+        causes, helped = [cause for cause in snapshot.waiting if cause.run is None], False
+        if any(cause.code == "restart_budget" for cause in causes):
+            await self.command(run, "resume")
+            return
+        for question in snapshot.questions:
+            helped |= await self._answer(run, question)
+        for choice in snapshot.choices:
+            helped |= await self.command(run, "choose", choice.node, self._dice.choice(choice.among))
+        halted = [id for id, node in snapshot.nodes.items() if node.state == "NEEDS_RECOVERY"]
+        loose = [cause.node for cause in causes if cause.code == "open_effect" and cause.node]
+        for node in dict.fromkeys([*halted, *loose]):
+            if self._simulation.may_still_act(run.id, node):
+                self.unfinished = True
+            elif (performed := self._truth(run.id, node, node in halted)) is not None:
+                helped |= await self.command(run, "resolve", node, "resume", performed=performed)
+        causes = [cause for cause in causes if cause.code != "frozen"]
+        if causes and not helped and not self.unfinished and self._dice.strikes("overrule"):
+            self.unfinished |= not await self._overrule(run, snapshot, self._dice.choice(causes))
+
+    async def _answer(self, run: Run, question: Question) -> bool:
+        facts = reversed(self._simulation.ledger.facts[run.id])
+        key = next(fact.key for fact in facts if isinstance(fact, f.Asked) and fact.question == question.id)
+        if key not in self._answers:
+            return False
+        answer = self._answers[key]
+        try:
+            return await self.command(
+                run, "answer", question.id, answer(question) if callable(answer) else answer
+            )
+        except BadValue as error:
+            self._simulation.refuse(UsageError(f"answers[{quote(key)}] does not fit its question: {error}"))
+            return False
+
+    def _truth(self, run: str, node: str, halted: bool) -> dict[str, Any] | None:
+        """What became of each open effect, or None if that is not certain."""
+        said: dict[str, Any] = {}
+        for deed in self._simulation.witness.deeds.get((run, node), ()):
+            if deed.status != f.OPEN or (deed.happened is None and deed.intent.idempotent and halted):
+                continue
+            truth = deed.result if deed.happened else NotPerformed
+            if (
+                deed.happened is None
+                or deed.intent.changed
+                or said.setdefault(deed.intent.key, truth) is not truth
+            ):
+                return None
+        return said
+
+    async def _overrule(self, run: Run, snapshot: Snapshot, cause: f.Cause) -> bool:
+        """Decide at random what only the run's real owner could."""
+        dice, node = self._dice, cause.node
+        effects = dice.choice(("reuse", "compensate", "repeat"))
+        if cause.code == "budget":
+            spent = await self._simulation.observe(await self._simulation.reach(self._simulation.root))
+            budget = {name: 2 * limit + 1 for name, limit in spent.budget.items()}
+            return await self.command(run, "resume", budget)
+        if cause.code in ("needs_recovery", "open_effect"):
+            keys = [effect.key for effect in snapshot.open_effects if effect.node == node]
+            how = dice.choice(("resume", "keep", "cancel"))
+            performed = dict.fromkeys(keys if how == "resume" else (), NotPerformed)
+            return await self.command(run, "resolve", node, how, performed=performed)
+        if cause.code == "proposal" and (proposal := await run.proposal()):
+            return await self.command(run, "patch", proposal, effects)
+        if cause.code == "repair":
+            again = dice.random() < 0.5
+            return await (
+                self.command(run, "resume") if again else self.command(run, "rollback", node, effects)
+            )
+        return await (self.command(run, "skip", node) if node else self.command(run, "cancel"))
