@@ -29,7 +29,7 @@ class ContextBase:
 
 @attrs.frozen
 class Retry:
-    """`attempts` counts the first one too. Each wait is `factor` times the last, plus up to `jitter` of itself."""
+    """`attempts` counts the first. Each wait is `factor` times the last, plus up to `jitter` of itself."""
 
     attempts: int = 3
     backoff_seconds: float = attrs.field(default=0.2, kw_only=True)
@@ -129,7 +129,7 @@ class Action(Generic[P, R]):
         self.effect = kind == "execute" if effect is None else effect
         retry = (3 if kind in ("explore", "verify") else 1) if retry is None else retry
         self.retry = retry if isinstance(retry, Retry) else Retry(retry)
-        self.pool = pool or ("explore" if kind == "explore" else None)
+        self.pool = pool or ("process" if executor == "process" else "explore" if kind == "explore" else None)
         self.capabilities = tuple(sorted([capabilities] if isinstance(capabilities, str) else capabilities))
         self.version, self.result_version = str(version), result_version
         self.accepts = {parameter: _versions(given) for parameter, given in (accepts or {}).items()}
@@ -148,6 +148,13 @@ class Action(Generic[P, R]):
 
     def _mistake(self) -> str | None:
         parameters = inspect.signature(self.function).parameters
+        if not isinstance(self.name, str) or not isinstance(self.effect, bool):
+            return "name is text, and effect is True or False"
+        if not all(isinstance(name, str) for name in self.capabilities):
+            return "each capability is a name"
+        versions = [self.result_version, *(version for each in self.accepts.values() for version in each)]
+        if not all(self.accepts.values()) or any(type(version) is not int for version in versions):
+            return "result_version is a whole number, and accepts gives each parameter one or more of them"
         if self.kind is not None and self.kind not in KINDS:
             return f"unknown kind {quote(self.kind)}{suggest(self.kind, KINDS)}"
         if self.executor is not None and self.executor not in EXECUTORS:

@@ -9,9 +9,9 @@ from typing import Any
 
 import anyio
 
-from perdure.actors.action import Tool
+from perdure.actors.action import Tool, annotation
 from perdure.actors.calls import Calls, error_of
-from perdure.actors.lease import locked
+from perdure.actors.lease import locked, outlive_commands
 from perdure.actors.live import LiveRun
 from perdure.graph import facts as f
 from perdure.graph import progress
@@ -58,13 +58,22 @@ async def _find_out(live: LiveRun, calls: Calls, asker: Tool | None, effect: Eff
     while True:
         try:
             found = await _call(live, calls, "reconcile", asker.reconcile if asker else None, effect)
-            return NotPerformed if isinstance(found, NotPerformed) else found
+            break
         except NotPerformed:
             return NotPerformed
         except Exception:
             if (pause := next(pauses, None)) is None:
                 raise
         await anyio.sleep(pause)
+    # A look-up that found nothing gives these too, and to take that for a receipt would lose the effect.
+    if found is False or (found is None and not (asker and _returns_nothing(asker.function))):
+        hint = ", or annotate the tool `-> None` if None is its result" if found is None else ""
+        raise PerdureError(f"reconcile returned {found}; return the call's result or NotPerformed{hint}")
+    return NotPerformed if isinstance(found, NotPerformed) else found
+
+
+def _returns_nothing(function: Callable[..., Any]) -> bool:
+    return annotation(function, inspect.signature(function).return_annotation) is type(None)
 
 
 async def reconcile(id: int, live: LiveRun, calls: Calls) -> None:
@@ -77,7 +86,7 @@ async def reconcile(id: int, live: LiveRun, calls: Calls) -> None:
         return (
             copy.copy(effect),
             state.created,
-            effect.tree is not None,
+            effect.tree is not None or span is not None,
             span.after or span.found if span else None,
         )
 
@@ -88,6 +97,7 @@ async def reconcile(id: int, live: LiveRun, calls: Calls) -> None:
     receipt = f.Settled(effect.node, effect.key, id, f.OPEN, "reconcile", tree=tree or None)
     blobs: Blobs = {}
     try:
+        await outlive_commands(created, effect.node, effect.key)
         async with locked(created) if wrote else contextlib.nullcontext():
             result = await _find_out(live, calls, registry.tools.get(effect.tool), effect)
         if result is not NotPerformed:

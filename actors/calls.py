@@ -1,7 +1,9 @@
 """Calling users' functions, sync or async, and knowing when they have really stopped."""
 
+import contextlib
 import functools
 import inspect
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 import anyio
 
 from perdure.actors.world import World
+from perdure.graph.errors import PerdureError
 from perdure.graph.facts import Error
 
 T = TypeVar("T")
@@ -81,6 +84,30 @@ def error_of(error: BaseException) -> Error:
     module = "" if kind.__module__ == "builtins" else kind.__module__
     most = MOST_ERROR_CHARACTERS
     return Error(kind.__name__, storable(message[:most]), storable(trace[-most:]), module)
+
+
+class _Replayed:
+    """Makes an exception of any class from its message alone, without calling that class's constructor."""
+
+    def __init__(self, message: str) -> None:
+        self.args = (message,)
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def raised_again(error: Error) -> Exception:
+    """A stand-in that the same `except` clause catches. It looks only among loaded classes."""
+    module, kinds = error.module or "builtins", [Exception]
+    for kind in kinds:
+        kinds.extend(below for below in type.__subclasses__(kind) if not issubclass(below, _Replayed))
+    named = [kind for kind in kinds if (kind.__module__, kind.__name__) == (module, error.type)]
+    exported = getattr(sys.modules.get(module), "__dict__", {}).get(error.type)
+    for kind in [exported] if exported in named else named[-1:]:
+        with contextlib.suppress(Exception):  # some classes take no subclass
+            stand_in: Exception = type(error.type, (_Replayed, kind), {"__module__": module})(error.message)
+            return stand_in
+    return PerdureError(str(error))
 
 
 def storable(text: str) -> str:

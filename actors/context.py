@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast, overload
 from perdure.actors import waits
 from perdure.actors.action import ContextBase, name_of
 from perdure.actors.conversion import Codec
-from perdure.actors.lease import files_of
+from perdure.actors.lease import command_marks, files_of
 from perdure.actors.recorder import Call, Recorder
 from perdure.actors.workspace import Workspace
 from perdure.graph.errors import UsageError
+from perdure.graph.facts import BODY
 
 T = TypeVar("T")
 
@@ -35,7 +36,18 @@ class _Shared(ContextBase):
         path = Path(attempt.created.workspace)
         if attempt.branch is not None:
             path = files_of(attempt.created, attempt.scheduler.store.backend, attempt.branch).root
-        return Workspace(path, attempt.lease.lock if attempt.lease else None)
+        return Workspace(path, attempt.lease.lock) if attempt.lease else Workspace(path, None, self._marks)
+
+    def _marks(self) -> list[Path]:
+        """Without the workspace's lock, a command holds one for each effect that it is a part of."""
+        attempt, within = self._attempt, _within.get()
+        keys = [call.key for call in within.outward() if call.is_effect] if within else []
+        keys += [BODY] if attempt.action.effect else []
+        return [command_marks(attempt.created, attempt.node, key) for key in keys]
+
+    def emit(self, chunk: Any) -> None:
+        """Stream a value to the readers of `run.events`. Any thread may call it."""
+        self._recorder.emit(chunk)
 
     def idempotency_key(self, key: str) -> str:
         """A key for an outside service: the same in every attempt, and new once a patch asks for a repeat."""
@@ -61,10 +73,15 @@ class Context(_Shared):
         """Call a function and record its result, so that a later attempt does not pay for it again."""
         recorder, codec = self._recorder, self._codec(function, returns)
         with recorder.calling(key, _within.get()) as call:
-            call.digest = recorder.digest(*recorder.dump(arguments, keywords))
-            if stored := recorder.stored_step(call):
-                return await recorder.load(stored, codec)
-            value = await self._invoke(call, "step", name_of(function), function, arguments, keywords)
+            if stored := await recorder.begin_step(
+                call, recorder.digest(*recorder.dump(arguments, keywords))
+            ):
+                return await recorder.replay(call, stored, codec)
+            try:
+                value = await self._invoke(call, "step", name_of(function), function, arguments, keywords)
+            except Exception:
+                await waits.forfeit(recorder, call)
+                raise
             return await recorder.finish_step(call, value, codec)
 
     @overload
@@ -81,7 +98,7 @@ class Context(_Shared):
         known = recorder.registry.tool_for(tool)
         with recorder.calling(key, _within.get(), is_effect=True) as call:
             if receipt := await recorder.begin_effect(call, known, arguments, keywords):
-                return await recorder.load(receipt, codec)
+                return await recorder.replay(call, receipt, codec)
             try:
                 value = await self._invoke(call, "effect", known.name, tool, arguments, keywords)
             except Exception as error:
@@ -116,10 +133,6 @@ class Context(_Shared):
         """Charge the run's budget, before the cost is incurred. Suspends if that would overrun it."""
         await waits.spend(self._recorder, _within.get(), amounts)
 
-    def emit(self, chunk: Any) -> None:
-        """Stream a value to the readers of `run.events`."""
-        self._recorder.emit(chunk, lambda callback: callback())
-
 
 class SyncContext(_Shared):
     """The same calls, blocking. Functions run in the body's own thread."""
@@ -129,6 +142,8 @@ class SyncContext(_Shared):
             result = function(*arguments)
             return await result if inspect.isawaitable(result) else result
 
+        if self._recorder.in_loop:
+            raise UsageError("a SyncContext would block the event loop here; call it from the body's thread")
         return self._attempt.scheduler.world.in_loop(run)
 
     def _invoke(
@@ -148,10 +163,13 @@ class SyncContext(_Shared):
         digest = recorder.digest(*recorder.dump(arguments, keywords))
         call = self._in_loop(recorder.begin, key, _within.get())
         try:
-            call.digest = digest
-            if stored := recorder.stored_step(call):
-                return cast(T, self._in_loop(recorder.load, stored, codec))
-            value = self._invoke(call, "step", name_of(function), function, arguments, keywords)
+            if stored := self._in_loop(recorder.begin_step, call, digest):
+                return cast(T, self._in_loop(recorder.replay, call, stored, codec))
+            try:
+                value = self._invoke(call, "step", name_of(function), function, arguments, keywords)
+            except Exception:
+                self._in_loop(waits.forfeit, recorder, call)
+                raise
             return cast(T, self._in_loop(recorder.finish_step, call, value, codec))
         finally:
             self._in_loop(recorder.end, call)
@@ -164,7 +182,7 @@ class SyncContext(_Shared):
         call = self._in_loop(recorder.begin, key, _within.get(), True)
         try:
             if receipt := self._in_loop(recorder.begin_effect, call, known, arguments, keywords):
-                return cast(T, self._in_loop(recorder.load, receipt, codec))
+                return cast(T, self._in_loop(recorder.replay, call, receipt, codec))
             try:
                 value = self._invoke(call, "effect", known.name, tool, arguments, keywords)
             except Exception as error:
@@ -185,6 +203,3 @@ class SyncContext(_Shared):
 
     def spend(self, /, **amounts: float) -> None:
         self._in_loop(waits.spend, self._recorder, _within.get(), amounts)
-
-    def emit(self, chunk: Any) -> None:
-        self._recorder.emit(chunk, self._attempt.scheduler.world.soon)

@@ -1,4 +1,4 @@
-"""Between runs: a child tells its parent how it stands, and a parent cancels the children it no longer wants."""
+"""Between runs: a child tells its parent how it stands, and a parent cancels unwanted children."""
 
 import contextlib
 import math

@@ -15,6 +15,7 @@ from perdure.actors.outcomes import Outcome, Stop
 from perdure.actors.workspace import WorkspaceLock
 from perdure.graph import facts as f
 from perdure.graph.errors import WorkspaceError
+from perdure.graph.values import canonical, digest
 from perdure.store.backend import Backend
 
 if TYPE_CHECKING:
@@ -55,6 +56,22 @@ async def locked(created: f.Created) -> AsyncIterator[None]:
     with contextlib.closing(WorkspaceLock(Path(created.workspace or ""))) as lock:
         await acquire(lock)
         yield
+
+
+def command_marks(created: f.Created, node: str, key: str) -> Path:
+    """How the folders begin that are locked by the commands of an effect outside an execute node."""
+    return Path(created.checkpoints or "") / f"command-{digest(canonical([created.uid, node, key]))[:16]}-"
+
+
+async def outlive_commands(created: f.Created, node: str, key: str) -> None:
+    """Wait for the commands of an earlier call of this effect, which a killed host can leave running."""
+    if created.checkpoints is None:
+        return
+    marks = command_marks(created, node, key)
+    for folder in list(marks.parent.glob(f"{marks.name}*")):
+        with contextlib.closing(WorkspaceLock(folder)) as lock, contextlib.suppress(WorkspaceError, OSError):
+            await acquire(lock)
+            folder.rmdir()
 
 
 class Lease:

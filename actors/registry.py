@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from perdure.actors.action import Action, Tool, annotation, name_of
+from perdure.actors.action import Action, ContextBase, Tool, annotation, name_of
 from perdure.actors.conversion import Codec, Codecs
 from perdure.graph.facts import POLICY_VERSION
 from perdure.graph.plan import Spec
@@ -59,6 +59,8 @@ class Registry:
         return codec
 
     def dump_argument(self, value: Any, path: str) -> Any:
+        if isinstance(value, ContextBase):  # passed down for nested calls; it is no part of what is asked
+            return None
         return self.codecs.dump_untyped(os.fspath(value) if isinstance(value, os.PathLike) else value, path)
 
     def load_arguments(

@@ -1,7 +1,7 @@
 """The calls that can suspend a body: questions, timers, child runs and spending."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure.actors.calls import storable
@@ -18,7 +18,7 @@ from perdure.graph.errors import (
     UsageError,
     quote,
 )
-from perdure.graph.state import Wait
+from perdure.graph.state import State, Wait
 from perdure.graph.values import canonical, encode
 
 
@@ -43,14 +43,12 @@ def _until(recorder: Recorder, seconds: object) -> float:
 
 async def _wait(recorder: Recorder, call: Call, fact: f.Asked | f.Slept) -> Wait:
     known = (recorder.attempt.records or {}).get(fact.key)
-    if isinstance(known, Wait) and known.digest == fact.digest:
-        over = known.over
-    else:
-        known = await recorder.attempt.request(lambda state, node: records.wait(state, node, fact))
-        over = False
-    if not over or not isinstance(known, Wait):
+    if isinstance(known, Wait) and known.digest == fact.digest and known.over:
+        return known
+    now: Wait = await recorder.attempt.request(lambda state, node: records.wait(state, node, fact))
+    if not now.over:
         raise await _suspend(recorder, call, [fact.key])
-    return known
+    return now
 
 
 async def ask(
@@ -118,25 +116,30 @@ async def spend(recorder: Recorder, within: Call | None, amounts: Mapping[str, f
     check_amounts(amounts)
     with recorder.calling(None, within) as call:
         # A body that is entered again after a suspension makes the same calls, and must not pay twice.
-        same = canonical(
-            [attempt.live.id, attempt.node, attempt.began, attempt.number, within and within.key, amounts]
-        )
+        place = [within.key, within.digest] if within else None
+        same = canonical([attempt.live.id, attempt.node, attempt.began, attempt.number, place, amounts])
         recorder.spends[same] += 1
         token = recorder.digest(same.decode(), recorder.spends[same])[:24]
-        root = attempt.created.root
-        if root is None:
-            refusal = await attempt.request(
-                lambda state, _: records.spend(state, attempt.node, token, amounts)
-            )
-        else:
-            engine = recorder.scheduler.engine
-            refusal = await engine.decide(
-                root, lambda state: records.spend(state, attempt.node, token, amounts), math.inf
-            )
+        refusal = await _on_budget(recorder, lambda state: records.spend(state, attempt.node, token, amounts))
+        if refusal is None and within is not None:
+            within.spends.append(token)
         if refusal is not None:
             if not recorder.can_suspend(call):
                 raise OverBudget(refusal)
             raise await _suspend(recorder, call, [], "budget", refusal)
+
+
+async def forfeit(recorder: Recorder, step: Call) -> None:
+    """A step that raised is called again at the next entry, and what it spends then is a new cost."""
+    if step.spends:
+        await _on_budget(recorder, lambda state: records.forfeit(state, recorder.attempt.node, step.spends))
+
+
+async def _on_budget(recorder: Recorder, decide: Callable[[State], Any]) -> Any:
+    """A family of runs shares the budget of its root."""
+    if (root := recorder.attempt.created.root) is None:
+        return await recorder.attempt.request(lambda state, _: decide(state))
+    return await recorder.scheduler.engine.decide(root, decide, math.inf)
 
 
 def check_amounts(amounts: Mapping[str, float]) -> dict[str, float]:

@@ -3,8 +3,9 @@
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +69,16 @@ class WorkspaceLock:
 
 
 class Workspace(os.PathLike[str]):
-    """`ctx.workspace`: it has the methods of its `path`, and runs commands there."""
+    """`ctx.workspace`: it has the methods of its `path`, and runs commands there.
 
-    def __init__(self, path: Path, lock: WorkspaceLock | None) -> None:
+    A command inherits the `lock`, and a lock on a new folder whose name starts with each of the `marks`.
+    """
+
+    def __init__(
+        self, path: Path, lock: WorkspaceLock | None, marks: Callable[[], list[Path]] = list
+    ) -> None:
         self.path = path
-        self._lock = lock
+        self._lock, self._marks = lock, marks
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -101,20 +107,21 @@ class Workspace(os.PathLike[str]):
             if stream is not None:
                 output[name] = b"".join([chunk async for chunk in stream])
 
-        async with await anyio.open_process(command, **self._options(input, options)) as process:
-            try:
-                async with anyio.create_task_group() as group:
-                    group.start_soon(drain, "stdout", process.stdout)
-                    group.start_soon(drain, "stderr", process.stderr)
-                    if process.stdin is not None:
-                        # A command may end without reading its input.
-                        with suppress(anyio.BrokenResourceError, ConnectionError):
-                            await process.stdin.send(input or b"")
-                            await process.stdin.aclose()
-                code = await process.wait()
-            except BaseException:
-                _kill_group(process.pid)
-                raise
+        with self._options(input, options) as options:
+            async with await anyio.open_process(command, **options) as process:
+                try:
+                    async with anyio.create_task_group() as group:
+                        group.start_soon(drain, "stdout", process.stdout)
+                        group.start_soon(drain, "stderr", process.stderr)
+                        if process.stdin is not None:
+                            # A command may end without reading its input.
+                            with suppress(anyio.BrokenResourceError, ConnectionError):
+                                await process.stdin.send(input or b"")
+                                await process.stdin.aclose()
+                    code = await process.wait()
+                except BaseException:
+                    _kill_group(process.pid)
+                    raise
         result = subprocess.CompletedProcess(command, code, output.get("stdout"), output.get("stderr"))
         if check:
             result.check_returncode()
@@ -130,8 +137,8 @@ class Workspace(os.PathLike[str]):
         **options: Any,
     ) -> subprocess.CompletedProcess[Any]:
         """The blocking form of `run`. Its other options are those of `subprocess.Popen`."""
-        options = {"shell": isinstance(command, str), **self._options(input, options)}
-        with subprocess.Popen(command, **options) as process:
+        options = {"shell": isinstance(command, str), **options}
+        with self._options(input, options) as options, subprocess.Popen(command, **options) as process:
             try:
                 stdout, stderr = process.communicate(input, timeout)
             except BaseException:
@@ -142,17 +149,24 @@ class Workspace(os.PathLike[str]):
             result.check_returncode()
         return result
 
-    def _options(self, input: object, options: dict[str, Any]) -> dict[str, Any]:
-        inherited = [self._lock.fileno()] if self._lock else []
-        return {
-            "stdin": subprocess.DEVNULL if input is None else subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.PIPE,
-            **options,
-            "cwd": self.path / (options.get("cwd") or ""),
-            "pass_fds": [*options.get("pass_fds", ()), *inherited],
-            "start_new_session": True,
-        }
+    @contextmanager
+    def _options(self, input: object, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as held:
+            locks = [self._lock] if self._lock else []
+            for mark in self._marks():
+                mark.parent.mkdir(0o700, parents=True, exist_ok=True)
+                folder = held.enter_context(tempfile.TemporaryDirectory(prefix=mark.name, dir=mark.parent))
+                locks.append(held.enter_context(closing(WorkspaceLock(Path(folder)))))
+                locks[-1].try_acquire()
+            yield {
+                "stdin": subprocess.DEVNULL if input is None else subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.PIPE,
+                **options,
+                "cwd": self.path / (options.get("cwd") or ""),
+                "pass_fds": [*options.get("pass_fds", ()), *(lock.fileno() for lock in locks)],
+                "start_new_session": True,
+            }
 
 
 def _kill_group(leader: int) -> None:

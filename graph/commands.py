@@ -18,7 +18,7 @@ from perdure.graph.states import (
     WAITING,
     RunState,
 )
-from perdure.graph.values import Ref
+from perdure.graph.values import Ref, canonical, decode
 
 RESOLUTIONS = ("resume", "restore", "keep", "cancel")
 
@@ -55,6 +55,12 @@ def is_open(state: State, question: Wait) -> bool:
     return node.work.records.get(question.key) is question and not question.over
 
 
+def _same(one: Ref, other: Ref) -> bool:
+    if one.text is None or other.text is None:
+        return one.digest == other.digest
+    return canonical(decode(one.text)) == canonical(decode(other.text))
+
+
 def answer(state: State, id: str, value: Ref, now: float, check: Callable[[Wait], None]) -> None:
     question = state.questions.get(id)
     if question is None:
@@ -66,7 +72,7 @@ def answer(state: State, id: str, value: Ref, now: float, check: Callable[[Wait]
     if node is None or node.work is None or node.work.records.get(question.key) is not question:
         raise TooLate(f"question {id} was withdrawn, by a rollback, a patch or a newer question")
     if question.answer is not None:
-        if question.answer.digest == value.digest:
+        if _same(question.answer, value):
             return
         raise TooLate(f"question {id} already has another answer")
     if node.state in ENDED:
@@ -116,8 +122,16 @@ def refiled(node: Node) -> list[Effect]:
     """The effects that a restore would take back, and which would be performed again."""
     if node.work is None or not node.work.spans:
         return []
-    since = node.work.spans[-1].since
-    return [e for e in node.work.effects if e.performed and (e.whole or (e.files is True and e.id > since))]
+    span = node.work.spans[-1]
+
+    def wrote(effect: Effect) -> bool:
+        if effect.files is not None:
+            return effect.files
+        # A failed checkpoint counts as a change: the audit announces a repeat, but not a lost write.
+        return effect.status != f.OPEN or effect.tree is None or effect.tree != (span.after or span.found)
+
+    calls = [effect for effect in node.work.effects if effect.performed and not effect.changed]
+    return [e for e in calls if e.whole or (max(e.id, e.claim) > span.since and wrote(e))]
 
 
 def resolve(
@@ -143,6 +157,10 @@ def resolve(
     for key in performed:
         if key not in keys:
             raise UsageError(f"node {quote(id)} has no effect {quote(key)}{suggest(key, keys)}")
+        latest = work.records.get(key) if work else None
+        done = isinstance(latest, Effect) and latest.status == f.DONE
+        if done and performed[key] is None and not any(effect.key == key for effect in doubts):
+            raise UsageError(f"the effect {quote(key)} has a receipt, so it did happen")
     if how == "restore" and not (halted and work and work.spans):
         raise UsageError(f"node {quote(id)} has no checkpoint to restore; use resume, keep or cancel")
     unsaid = [effect for effect in doubts if effect.key not in performed]
@@ -154,7 +172,8 @@ def resolve(
             f"say whether the effect {', '.join(needed)} happened: give its result, or NotPerformed"
         )
 
-    found = work.spans[-1].found if work and work.spans else None
+    found = work.spans[-1].after or work.spans[-1].found if work and work.spans else None
+    again = refiled(halted) if halted is not None and how == "restore" else []
     for effect in doubts:
         if effect.key in performed:
             value = performed[effect.key]
@@ -169,8 +188,9 @@ def resolve(
     elif how == "cancel":
         scheduling.end(state, halted, CANCELLED, "cancelled")
     else:
-        for effect in refiled(halted) if how == "restore" else ():
-            record(state, f.Settled(id, effect.key, effect.id, f.VOID, "restore"))
+        for effect in again:
+            if effect.performed:
+                record(state, f.Settled(id, effect.key, effect.id, f.VOID, "restore"))
         record(state, f.Resolved(id, how))
 
 

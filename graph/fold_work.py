@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure.graph import facts as f
 from perdure.graph.state import Effect, Span, State, Step, Wait, Work
 
@@ -16,9 +18,15 @@ def suspension(work: Work) -> tuple[str, float | None]:
     return reason, min((wait.until for wait in waits if wait.until is not None), default=None)
 
 
+def refiled_steps(work: Work) -> list[str]:
+    """The steps whose files a restore takes back."""
+    since = work.spans[-1].since
+    return [key for key, step in work.records.items() if isinstance(step, Step) and step.wrote_at > since]
+
+
 def _stepped(state: State, fact: f.Stepped) -> None:
     node = state.nodes[fact.node]
-    node.open_work().records[fact.key] = Step(fact.digest, fact.result)
+    node.open_work().records[fact.key] = Step(fact.digest, fact.result, state.head if fact.files else 0)
     node.interruptions = 0
 
 
@@ -39,6 +47,7 @@ def _intended(state: State, fact: f.Intended) -> None:
 def _intend(state: State, fact: f.Intended, effect: object) -> Effect:
     if isinstance(effect, Effect) and effect.status in (f.OPEN, f.RAISED) and not fact.changed:
         effect.status, effect.recalled, effect.tried = f.OPEN, True, False
+        effect.files = effect.files or None
         state.loose.pop(effect, None)
     else:
         effect = state.effects[state.head] = Effect(
@@ -62,7 +71,8 @@ def _settled(state: State, fact: f.Settled) -> None:
     effect.tried = fact.status == f.OPEN and fact.by != "retry"
     effect.status, effect.by, effect.result = fact.status, fact.by, fact.result
     effect.error, effect.harmless, effect.causes = fact.error, fact.harmless, []
-    if effect.tree is not None and fact.tree is not None:
+    # The body's own checkpoint is the closest; one taken in recovery has all that was written later, too.
+    if effect.tree is not None and fact.tree is not None and (effect.files is None or fact.by == "body"):
         effect.files = fact.tree != effect.tree
     if fact.status == f.OPEN:
         state.loose[effect] = None
@@ -91,7 +101,9 @@ def _asked(state: State, fact: f.Asked) -> None:
 
 
 def _answered(state: State, fact: f.Answered) -> None:
-    state.questions[fact.question].answer = fact.value
+    # A running body holds the old record, and must not see an answer that may yet fail to commit.
+    question = state.questions[fact.question] = replace(state.questions[fact.question], answer=fact.value)
+    state.nodes[fact.node].open_work().records[question.key] = question
     state.changed.append(state.nodes[fact.node])
 
 
@@ -103,7 +115,9 @@ def _elapsed(state: State, fact: f.Elapsed) -> None:
     node = state.nodes[fact.node]
     node.until = None
     if fact.key is not None and isinstance(wait := node.open_work().records[fact.key], Wait):
-        wait.elapsed = True
+        node.open_work().records[fact.key] = wait = replace(wait, elapsed=True)
+        if wait.id is not None:
+            state.questions[wait.id] = wait
     state.changed.append(node)
 
 
@@ -124,7 +138,11 @@ def _checkpointed(state: State, fact: f.Checkpointed) -> None:
     if fact.label == "before" and fact.tree is not None:
         state.entered = node
         # If others wrote between two entries of this body, a restore must not take their work back too.
-        if span is not None and span.after in (None, fact.tree) and span.branch == fact.branch:
+        if (
+            span is not None
+            and (span.after or span.found) in (None, fact.tree)
+            and span.branch == fact.branch
+        ):
             span.claim, span.after, span.found = fact.claim, None, None
         else:
             work.spans.append(Span(fact.claim, state.head, fact.tree, fact.branch))
@@ -134,6 +152,8 @@ def _checkpointed(state: State, fact: f.Checkpointed) -> None:
         span.found = fact.tree or ""  # not knowing counts as a change
     elif span is not None and fact.label == "restored":
         span.after, span.found, node.reason = None, span.before, "resolved"
+        for key in refiled_steps(work):
+            del work.records[key]
     state.changed.append(node)
 
 

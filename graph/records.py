@@ -35,6 +35,11 @@ def intend(state: State, node: Node, intent: f.Intended) -> Effect:
     """The effect under this key. Only if it is open, unchanged and of this claim may the body call it."""
     work = node.open_work()
     known = work.records.get(intent.key)
+    if isinstance(known, Effect) and not known.performed:  # the arguments may have changed, and changed back
+        earlier = (
+            e for e in work.effects if (e.key, e.digest) == (intent.key, intent.digest) and e.performed
+        )
+        known = next(earlier, known)
     if isinstance(known, Effect):
         same = known.digest == intent.digest
         if known.claim == intent.claim and known.status == f.OPEN:
@@ -74,7 +79,7 @@ def settle(state: State, receipt: f.Settled, claim: int) -> None:
 
 def spend(state: State, node: str, token: str, amounts: Mapping[str, float]) -> str | None:
     """Charge the run's budget. Returns the reason if that would overrun it."""
-    if token in state.tokens:
+    if (token := _unforfeited(state, token)) in state.tokens:
         return None
     for name, amount in amounts.items():
         spent, limit = state.spent.get(name, 0), state.budget.get(name)
@@ -82,6 +87,19 @@ def spend(state: State, node: str, token: str, amounts: Mapping[str, float]) -> 
             return f"it needs {amount:.10g} {quote(name)}, and {spent:.10g} of {limit:.10g} are spent"
     record(state, f.Spent(node, token, dict(amounts)))
     return None
+
+
+def forfeit(state: State, node: str, tokens: list[str]) -> None:
+    """These charges stand, but no longer pay for the same call made again."""
+    for token in tokens:
+        if (token := _unforfeited(state, token)) in state.tokens:
+            record(state, f.Spent(node, f"{token}-", {}))
+
+
+def _unforfeited(state: State, token: str) -> str:
+    while f"{token}-" in state.tokens:
+        token += "+"
+    return token
 
 
 def child_moved(state: State, id: int, version: int, causes: list[f.Cause], ending: f.Settled | None) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from perdure.actors.engine import Engine
 from perdure.actors.lease import files_of
 from perdure.events import Events
-from perdure.graph import commands
+from perdure.graph import commands, fold_work
 from perdure.graph import facts as f
 from perdure.graph.errors import WorkspaceError
 from perdure.graph.state import Effect, Span, State
@@ -21,9 +21,7 @@ from perdure.graph.values import Ref, decode
 class EffectRecord:
     key: str
     tool: str
-    status: (
-        str  # done, open (nobody knows), raised (it may have happened) or void (it did not, or was undone)
-    )
+    status: str  # done, open (nobody knows), raised (it may have happened) or void (not done, or undone)
     arguments: list[Any]
     keywords: dict[str, Any]
     result: Any
@@ -56,9 +54,8 @@ class Audit:
     checkpoints: list[Checkpoint] = attrs.field(factory=list)
     changes: list[tuple[str, str]] = attrs.field(factory=list)  # (added, modified or deleted; path)
     diff: str = ""  # from the checkpoint before the node to the files as they are now
-    performed_again: list[str] = attrs.field(
-        factory=list
-    )  # the keys of the effects that a restore takes back
+    # The keys of the effects and steps that a restore takes back.
+    performed_again: list[str] = attrs.field(factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.to_builtins(self)
@@ -72,7 +69,10 @@ async def audit(engine: Engine, run: str, id: str) -> Audit:
         report = Audit(id, node.state if node else None, node.reason if node else None)
         work = node.work if node else None
         report.performed_again = [effect.key for effect in commands.refiled(node)] if node else []
-        effects = dict.fromkeys([*(work.effects if work else ()), *doubts])
+        report.performed_again += fold_work.refiled_steps(work) if work and work.spans else []
+        effects = dict.fromkeys(
+            [*(work.effects if work else ()), *(node.performed() if node else ()), *doubts]
+        )
         span = copy.copy(work.spans[-1]) if work and work.spans else None
         return report, [copy.copy(effect) for effect in effects], span, state.created
 
