@@ -23,8 +23,8 @@ class Executor(Protocol):
 class Executors:
     """Raises UsageError if an action could never run, before that can fail any node."""
 
-    def __init__(self, actions: Iterable[Action[..., Any]] = (), world: World | None = None) -> None:
-        self._world = world or World()
+    def __init__(self, actions: Iterable[Action[..., Any]], world: World) -> None:
+        self._world = world
         self._executors: dict[str | None, Executor] = {}
         for action in actions if self._world.substitute is None else ():
             if action.executor in ("process", "ray"):

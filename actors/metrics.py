@@ -19,7 +19,6 @@ from perdure.supervisor import Timer
 if TYPE_CHECKING:
     from perdure.actors.attempt import Attempt
     from perdure.actors.engine import Engine
-    from perdure.actors.outcomes import Outcome
 
 logger = logging.getLogger("perdure.attempt")
 
@@ -79,9 +78,6 @@ class Metrics:
         self._most_replay_seconds = max(self._most_replay_seconds, seconds)
         if self._instruments is not None:
             self._instruments.record("replay_seconds", max(seconds, 0))
-
-    def concluded(self, attempt: "Attempt", outcome: "Outcome") -> None:
-        pass
 
     def span(self, attempt: "Attempt") -> contextlib.AbstractContextManager[Any]:
         return _NO_SPAN if self._tracer is None else telemetry.span(self._tracer, attempt)

@@ -25,10 +25,6 @@ LOSSES = (
 POLL_SECONDS = 0.25
 
 
-def _task(data: bytes) -> bytes:
-    return perform(data)
-
-
 class Cluster:
     """Each call to Ray follows a look at `is_initialized`: with no connection, Ray would start a cluster."""
 
@@ -38,7 +34,7 @@ class Cluster:
                 "but Ray is not connected; call ray.init(address=...) before opening the runtime"
             )
         self._world, self._closed = world, False
-        self._task = ray.remote(max_retries=0, retry_exceptions=False)(_task)
+        self._task = ray.remote(max_retries=0, retry_exceptions=False)(perform)
         self._threads = anyio.CapacityLimiter(math.inf)
 
     async def call(self, data: bytes) -> bytes:

@@ -5,10 +5,11 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import anyio
@@ -133,6 +134,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             self.classes[value] = None
+        elif isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         elif isinstance(value, Action):
             module, name = sys.modules.get(value.__module__), getattr(value, "__qualname__", "")
             if module is not self._copied and getattr(module, name, None) is value and _importable(module):
