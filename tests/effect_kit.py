@@ -1,12 +1,24 @@
 """What the tests of effects, waits and workspaces share."""
 
 import contextlib
+import time
 
 import anyio
 
 import perdure
+from perdure.actors.world import World
 
 AT_ONCE = perdure.Retry(3, backoff_seconds=0)
+
+
+class Later(World):
+    """A host whose clock is ahead."""
+
+    def __init__(self, seconds):
+        self.ahead = seconds
+
+    def now(self):
+        return time.time() + self.ahead
 
 
 def one(action, **inputs):

@@ -12,6 +12,7 @@ import attrs
 import pytest
 from effect_kit import (
     AT_ONCE,
+    Later,
     Stall,
     answer,
     error,
@@ -28,21 +29,12 @@ from effect_kit import (
 
 import perdure
 from perdure import Context, SyncContext
-from perdure.actors.world import World
 from perdure.graph.state import State
 
 pytestmark = pytest.mark.anyio
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 DAY = 86_400
-
-
-class Later(World):
-    def __init__(self, seconds):
-        self.ahead = seconds
-
-    def now(self):
-        return time.time() + self.ahead
 
 
 @attrs.frozen
