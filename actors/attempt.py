@@ -25,6 +25,7 @@ from perdure.graph.fold import record
 from perdure.graph.inputs import Bound, large_values
 from perdure.graph.state import Node, State
 from perdure.graph.values import Blobs, Ref, describe, encode, refer
+from perdure.supervisor.native import cancel_pending, shake_off_cancel
 
 
 class Attempt:
@@ -91,23 +92,27 @@ class Attempt:
         outcomes.conclude(self, self.outcome, state)
         return True
 
-    def finished(self, state: State) -> bool:
-        return self.stopped and (self.acknowledged or self._handed_to is state)
+    def concluded(self, state: State) -> bool:
+        return self.acknowledged or self._handed_to is state
 
     def acknowledge(self) -> None:
         self.acknowledged = True
         self._tidy()
 
-    def _tidy(self) -> None:
+    def free_slots(self) -> None:
         # A writer keeps its slots until its ending is saved, so that the next one finds the workspace free.
-        if self.stopped and (self.acknowledged or not self.writes):
+        if self._lane and self.stopped and (self.acknowledged or not self.writes):
             if self.lease is not None:
                 self.lease.close()
             lane, self._lane = self._lane, ()
             for slots in lane:
                 slots.release()
-        if self.stopped and self.acknowledged:
-            self.scheduler.retire(self)
+
+    def _tidy(self) -> None:
+        if self.acknowledged or self.live.address is None:
+            self.free_slots()
+            if self.stopped and self.acknowledged:
+                self.scheduler.retire(self)
 
     # The body
 
@@ -121,6 +126,8 @@ class Attempt:
             raise
         finally:
             self._scope = None
+            if not scope.cancel_called and cancel_pending():
+                await shake_off_cancel()
             if self.lease is not None or self.calls.threads or (self.recorder and self.recorder.busy):
                 await self._wind_down()
             self.stopped = True
@@ -133,7 +140,7 @@ class Attempt:
             if self.cancelled:
                 raise Displaced
             outcome = await self._enter()
-        except (KeyboardInterrupt, GeneratorExit):
+        except KeyboardInterrupt:
             raise
         except Stop as stop:
             outcome = stop.outcome

@@ -39,6 +39,7 @@ class RunActor(Actor):
         self.groups: dict[Group, Address] = {}
         self._loaded = self._released = self._sweep_due = False
         self._ready = Ready(live.nudge)
+        self._leaving: list[Attempt] = []  # have ended, and still hold their slots
         self._blocked: dict[Node, None] = {}
         self._blockers: object = None
         self._recovering: dict[Node, None] = {}
@@ -96,6 +97,7 @@ class RunActor(Actor):
     def _hear(self, attempt: Attempt) -> None:
         if self.live.attempts.get(attempt.node) is attempt and attempt.hand_in(self.state):
             self._once_saved.append((self.state.head, attempt.acknowledge))
+            self._leaving.append(attempt)
 
     async def drained(self) -> None:
         live, journal, state = self.live, self.journal, self.state
@@ -205,7 +207,9 @@ class RunActor(Actor):
         elif node.state is WAITING:
             if node.reason == "restoring" or scheduling.uninspected(node):
                 self._recovering[node] = None
-            if node.until is not None and self._timers.get(node, (None,))[0] != node.until:
+            if node.until is not None and node.until <= now:
+                scheduling.ring(state, node)
+            elif node.until is not None and self._timers.get(node, (None,))[0] != node.until:
                 timer = self.address.system.call_later(
                     node.until - now, partial(self._ring, node, node.until)
                 )
@@ -226,15 +230,23 @@ class RunActor(Actor):
             return True
         if scheduler.stopping or state.ended or state.frozen:
             self._ready.clear()
-        else:
-            self._claim()
+        elif self._leaving and (scheduler.slots.saturated or scheduler.options.pools):
+            self._claim()  # first join the queues, or an urgent chain would be overtaken at each of its nodes
+        while self._leaving:
+            self._leaving.pop().free_slots()
+        self._claim()
         if not state.unended:
             progress.finish(state, scheduler.registry.repair is not None)
         chores.start_due(live, state, self._recovering)
         if state.changed:
             return True
-        idle = not self._ready.nodes and not live.chores
-        return idle and all(attempt.finished(state) for attempt in live.attempts.values()) and self._rest()
+        if (
+            self._ready.nodes
+            or live.chores
+            or not all(each.concluded(state) for each in live.attempts.values())
+        ):
+            return False
+        return self._rest()
 
     def _claim(self) -> None:
         state, scheduler, now = self.state, self.scheduler, self.scheduler.world.now()
@@ -263,23 +275,35 @@ class RunActor(Actor):
         return True
 
     def _rest(self) -> bool:
-        state, scheduler = self.state, self.scheduler
+        """No body is expected to report. A thread that outlived its timeout keeps the run ours, though."""
+        state, scheduler, attempts = self.state, self.scheduler, self.live.attempts
+        lingering = any(not attempt.stopped for attempt in attempts.values())
         if scheduler.stopping:
+            self._released = True
             released = Released(until=0.0 if progress.unfinished(state) else None)
+        elif state.ended or state.frozen:
+            released = Released()
         else:
-            if not state.ended and not state.frozen:
-                near = scheduler.world.now() + NEAR_SECONDS
-                due = (node for node, (until, _) in self._timers.items() if node.until == until < near)
-                if self.live.attempts or any(node.reason != "question" for node in due):
-                    return False
-                if self._sweep():
-                    return True
-            released = progress.rest(state, scheduler.limits.proposals)
-            if progress.unreported(state) and not state.frozen:
+            near = scheduler.world.now() + NEAR_SECONDS
+            due = (node for node, (until, _) in self._timers.items() if node.until == until < near)
+            if any(node.reason != "question" for node in due) or any(map(self._awaited, attempts.values())):
+                return False
+            if self._sweep():
                 return True
-        record(state, released)
-        self._released = True
+            released = progress.rest(state, scheduler.limits.proposals)
+            if progress.unreported(state):
+                return True
+        if not lingering:
+            record(state, released)
+            self._released = True
         return False
+
+    def _awaited(self, attempt: Attempt) -> bool:
+        """Whether the run has something to do as soon as this attempt has gone."""
+        state, node = self.state, self.state.nodes.get(attempt.node)
+        if not attempt.acknowledged or (node is not None and node.state in (PENDING, WAITING)):
+            return True
+        return bool(progress.loose_ends(state) or progress.next_undo(state) or progress.branch_due(state))
 
     # The safety net under lost messages
 

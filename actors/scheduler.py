@@ -161,6 +161,8 @@ class Scheduler:
         supervisor, live.supervisor, live.address = live.supervisor, None, None
         if live.reopened.done:
             live.reopened = Reply()
+        for attempt in live.attempts.values():
+            attempt.free_slots()
         if live.journal is not None:
             live.journal.closed, live.journal = True, None
         if supervisor is not None:
@@ -181,8 +183,8 @@ class Scheduler:
     def tidy(self, live: LiveRun) -> None:
         if live.address is None and not live.attempts and not live.chores and self.live.get(live.id) is live:
             del self.live[live.id]
-            if self.stopping and not self.live:
-                self._emptied.set()
+        if self.stopping and not self._supervised:
+            self._emptied.set()
 
     def _gave_up(self, supervisor: Child, error: BaseException | None) -> None:
         """A run has spent its restart budget. Its bodies go on, and keep their results until it is resumed."""
@@ -215,7 +217,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
-        """For the last words of a cancelled body. Only the runtime's own end cuts them short."""
+        """For the last words of a cancelled body. Only the runtime's end cuts them short."""
         with anyio.CancelScope(shield=True) as scope:
             self._shields[scope] = None
             if self.world.closed:
@@ -244,7 +246,7 @@ class Scheduler:
                 else:
                     live.address.deliver(None)
             with anyio.move_on_after(seconds):
-                if self.live:
+                if self._supervised:
                     await self._emptied.wait()
             for live in self.live.values():
                 for attempt in list(live.attempts.values()):

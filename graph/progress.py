@@ -121,8 +121,6 @@ def finish(state: State, repairing: bool) -> None:
 
 def rest(state: State, most_proposals: int) -> f.Released:
     """For a run in which nothing is going on: say that it waits, if only a person can move it."""
-    if state.ended or state.frozen:
-        return f.Released()
     until, wants, moving = None, None, False
     for node in state.nodes.values():
         if node.state is MIGRATION_REQUIRED:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from perdure.supervisor.child import Child, Restart
-from perdure.supervisor.signal import Signal, new_signal
+from perdure.supervisor.native import Signal, new_signal
 
 if TYPE_CHECKING:
     from perdure.supervisor.tree import Supervisor

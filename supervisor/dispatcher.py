@@ -5,6 +5,7 @@ back. When one waits, the worker stays with it and others are started for the re
 """
 
 import contextvars
+import sys
 import time
 import types
 from collections import deque
@@ -15,9 +16,10 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from perdure.supervisor.signal import Signal, new_signal
+from perdure.supervisor.native import Signal, asyncio_task, new_signal
 
-# A job gets the scope that cancels it. It returns True if its task must not be reused once it has waited.
+# A job gets the scope that cancels it. It returns True if it ran code that cannot be trusted
+# to leave its task as it found it.
 Job = Callable[[anyio.CancelScope], Coroutine[Any, Any, bool | None]]
 
 
@@ -66,17 +68,19 @@ class Dispatcher:
     @types.coroutine
     def _drain(self, scope: anyio.CancelScope) -> Generator[Any, Any, bool]:
         """Run jobs until none is left. Returns whether this task may be used again."""
-        jobs, clock = self._jobs, time.perf_counter
+        jobs, clock, task = self._jobs, time.perf_counter, asyncio_task()
         slice_end = clock() + self._slice_seconds
         try:
             while jobs and not self._closed:
                 coroutine = jobs.popleft()(scope)
                 # A context of its own, or one job's context variables would leak into the next.
                 run = self._context.copy().run
+                holders = sys.getrefcount(task)
                 try:
                     signal = run(coroutine.send, None)
-                except StopIteration:
-                    pass
+                except StopIteration as done:
+                    if done.value and task is not None and sys.getrefcount(task) > holders:
+                        return False  # the job has kept hold of this task, and could yet cancel it
                 else:
                     if (yield from self._follow(coroutine, run, signal)):
                         return False
