@@ -116,7 +116,8 @@ async def test_each_resolution_in_a_dirty_repository(app, store, repository, how
         audit = await far.audit("n")
         assert {path: change for change, path in audit.changes} == {
             **dict.fromkeys(["binary", "edited", "größe 日本", "link", "script"], "modified"),
-            **{"deleted": "deleted", "new/ünï": "added"},
+            "deleted": "deleted",
+            "new/ünï": "added",
         }
         assert "+the agent's" in audit.diff and "+the user's" not in audit.diff
         assert [(r.key, r.changed_files) for r in audit.receipts] == [("mail", False), ("edit", True)]
