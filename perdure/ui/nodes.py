@@ -22,56 +22,60 @@ class Place(Struct):
 
 
 class Story:
-    """What a run's facts say of one node. A map's item takes its definition and its item from the map."""
+    """What a run's facts say of one node. A map's item has the definition and the bindings of its map."""
 
     def __init__(self, id: str) -> None:
         self.id = id
         self.map, _, index = id.partition("[")
         self.index = int(index[:-1]) if index else None
         self.entries: list[dict[str, Any]] = []
-        self.facts: dict[str, Event] = {}  # the last of each kind, in the node's present execution
+        self.ending: dict[str, Any] = {}
         self.chunks: list[Any] = []
-        self.endings: dict[int, Event] = {}
+        self._input: Any = None
+        self._items: list[Any] = []
+        self._bound: dict[str, dict[str, int]] = {}  # parameter: producer: the number of its ending
+        self._endings: dict[int, Event] = {}
 
     def read(self, event: Event) -> None:
-        if event.kind == "ended":
-            self.endings[event.seq] = event
-        if (
-            event.node == self.id
-            or event.kind == "created"
-            or (event.kind, event.node) == ("expanded", self.map)
-        ):
-            self.facts[event.kind] = event
-        if event.node == self.id and event.kind == "chunk":
+        if event.kind == "created":
+            self._input = event.data["input"]
+        elif event.kind == "ended":
+            self._endings[event.seq] = event
+        elif event.kind == "claimed" and event.node == self.map:
+            self._bound = event.data["inputs"] or self._bound  # the claim that gathers a map binds nothing
+        elif event.kind == "expanded" and event.node == self.map:
+            self._items = event.data["items"]
+        elif event.kind == "chunk" and event.node == self.id:
             self.chunks.append(event.chunk)
+        elif event.kind == "patched" and self.map in (reset := event.data["reset"]):
+            only_items = any(id.startswith(f"{self.map}[") for id in reset)
+            self._bound = self._bound if only_items else {}
         for node, outcome in outcomes(event):
             if node == self.id:
                 self._moved(event, outcome)
 
     def _moved(self, event: Event, outcome: str) -> None:
         data = event.data
+        self.ending = data if event.kind == "ended" else {}
+        if outcome in ("RUNNING", "DISPLACED"):
+            self.chunks = []
         if outcome == "RUNNING":
-            self.entries.append({"attempt": event.attempt, "revision": data["revision"], "start": event.at})
-            self.entries[-1]["outcome"], self.chunks = outcome, []
+            begun = {"attempt": event.attempt, "revision": data["revision"], "start": event.at}
+            self.entries.append({**begun, "outcome": outcome})
         elif self.entries and self.entries[-1]["outcome"] == "RUNNING":
             result = shown(data["result"], ROW_CHARACTERS) if outcome == "SUCCEEDED" else None
-            self.entries[-1].update(
-                outcome=outcome, end=event.at, error=_error(data.get("error")), result=result
-            )
-        if outcome == "DISPLACED":
-            self.chunks = []
-            self.facts = {kind: self.facts[kind] for kind in ("created", "expanded") if kind in self.facts}
+            error = _error(data.get("error"))
+            self.entries[-1].update(outcome=outcome, end=event.at, error=error, result=result)
 
     def inputs(self, definition: dict[str, Any]) -> list[dict[str, Any]]:
         """Each parameter's source, with the values that the last claim bound to it."""
-        bound = self.facts["claimed"].data["inputs"] if "claimed" in self.facts else {}
         mapped, rows = definition.get("for_each", {}), []
         for name, source in {**mapped, **definition.get("inputs", {})}.items():
             value: str | None
             if name in mapped and self.index is not None:
-                origin, value = f"item {self.index}", shown(self.facts["expanded"].data["items"][self.index])
+                origin, value = f"item {self.index}", shown(self._items[self.index])
             else:
-                origin, value = _origin(source), self._value(source, bound.get(name))
+                origin, value = _origin(source), self._value(source, self._bound.get(name))
             rows.append({"name": name, "origin": origin, "value": value})
         return rows
 
@@ -80,10 +84,10 @@ class Story:
             if "value" in source:
                 return shown(source["value"])
             if "input" in source:
-                return shown(pick(self.facts["created"].data["input"], source["input"]))
+                return shown(pick(self._input, source["input"]))
             if producers is None:
                 return None
-            ends = {id: self.endings[seq].data for id, seq in producers.items()}
+            ends = {id: self._endings[seq].data for id, seq in producers.items()}
             if "outcomes" in source:
                 fields = ("state", "result", "error")
                 return shown({id: {name: end[name] for name in fields} for id, end in ends.items()})
@@ -104,7 +108,7 @@ async def details(client: Client, asked: Place) -> dict[str, Any]:
     async for event in run.events(follow=False):
         story.read(event)
     definition = {node["id"]: node for node in (await run.graph())["nodes"]}.get(story.map, {})
-    ending = story.facts["ended"].data if "ended" in story.facts else {}
+    ending = story.ending
     streamed = "".join(chunk if isinstance(chunk, str) else f"{shown(chunk)}\n" for chunk in story.chunks)
     record = await run.audit(asked.node)
     return {

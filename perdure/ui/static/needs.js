@@ -44,7 +44,7 @@ function budget(run, { message, budget: limits }) {
     el("input", { type: "number", min: 0, step: "any", required: true, value: limits[name] ?? "", ariaLabel: `Limit of ${name}` }),
   ]);
   const raised = () => Object.fromEntries(rows.map(([name, limit]) => [name.value, limit.valueAsNumber]));
-  return [el("p", message.split("; to go on: ")[0]),
+  return [el("p", `It would overrun the budget: ${message.split("; to go on: ")[0].split("the budget: ").pop()}.`),
     form(() => command("resume", { run, budget: raised() }),
       rows.map((row) => el(".row", row)), el(".row", el("button.primary", "Set limits and resume")))];
 }

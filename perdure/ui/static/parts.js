@@ -58,7 +58,11 @@ export function form(send, ...children) {
     }
     fields.disabled = false;
   }
-  return el("form", { onsubmit }, fields);
+  // The second half of a double click could land on the next card, which has slid into place.
+  function onclick(event) {
+    if (event.detail > 1 && event.target.matches("button")) event.preventDefault();
+  }
+  return el("form", { onsubmit, onclick }, fields);
 }
 
 export const option = (name, value, title, hint, properties = {}) =>
