@@ -2,6 +2,7 @@
 
 import logging
 import math
+import zlib
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -11,23 +12,26 @@ from msgspec import Struct
 from perdure.graph.errors import StoreError
 from perdure.graph.progress import Header
 from perdure.graph.states import RunState
-from perdure.store.backend import Backend, Liveness, Row
+from perdure.store.backend import Backend, Row
 from perdure.supervisor import Actor, Timer
 
 if TYPE_CHECKING:
     from perdure.actors.engine import Engine
+    from perdure.actors.scheduler import Scheduler
 
 logger = logging.getLogger("perdure.recovery")
 
 ORPHAN_SECONDS = 0.5  # how often the owners of active runs are checked for life
 WATCHED_PER_POLL = 500
+TURN_SECONDS = 0.05  # for how long a free run is left to the worker whose turn it is
 
 
 class Survey(Struct):
     changed: bool
     rows: list[Row] = []
     wanting_code: list[Row] | None = None
-    peers: int = 0
+    workers: list[str] = []
+    lapsed: bool = False
     next_wake: float | None = None
     headers: dict[str, Header] = {}
 
@@ -39,9 +43,8 @@ class RecoveryActor(Actor):
         self._engine = engine
         self._timer: Timer | None = None
         self._orphans_at = -math.inf
-        self._watched: deque[str] = (
-            deque()
-        )  # runs driven elsewhere, not yet read since the store last changed
+        self._watched: deque[str] = deque()  # driven elsewhere, and not read since the store last changed
+        self._free_since: dict[str, float] = {}
         self._stale = True
         self._offered: set[str] = set()  # runs that want other code, and have been shown ours
         self._complaint: str | None = None
@@ -84,15 +87,9 @@ class RecoveryActor(Actor):
         everyone = not polled or anyio.current_time() >= self._orphans_at
         if everyone:
             self._orphans_at = anyio.current_time() + ORPHAN_SECONDS
-        elsewhere = (
-            []
-            if self._watched
-            else [id for id in watchers.resting if not engine.driving(id)]
-            if self._stale
-            else []
-        )
-        if elsewhere:
-            self._watched, self._stale = deque(elsewhere), False
+        if self._stale and not self._watched:
+            self._watched = deque(id for id in watchers.resting if not engine.driving(id))
+            self._stale = not self._watched
         watched = [self._watched.popleft() for _ in range(min(WATCHED_PER_POLL, len(self._watched)))]
 
         def survey(backend: Backend) -> Survey:
@@ -100,6 +97,7 @@ class RecoveryActor(Actor):
             if scheduler is not None:
                 _find_work(backend, found, scheduler.owner, now, everyone)
                 found.next_wake = None if polled else backend.next_wake(now)
+                found.lapsed = backend.lapsed()
             return found
 
         found = await engine.store.call(survey, 0)
@@ -116,12 +114,26 @@ class RecoveryActor(Actor):
         seconds = math.inf if found.next_wake is None else max(found.next_wake - now, 0.001)
         if (found.changed and self._stale) or self._watched:
             seconds = min(seconds, 0.01)
-        return min(seconds, self._adopt(found))
-
-    def _adopt(self, found: Survey) -> float:
-        scheduler = self._engine.scheduler
         if scheduler is None:
-            return math.inf
+            return seconds
+        if found.lapsed:
+            await self._rejoin(scheduler)
+            return 0.0
+        if polled:
+            seconds = min(seconds, max(self._orphans_at - anyio.current_time(), 0.001))
+        return min(seconds, self._adopt(scheduler, found))
+
+    async def _rejoin(self, scheduler: "Scheduler") -> None:
+        """After a lost lease, go on as a new owner, and take the old one's runs over as any other would."""
+        if any(not live.lost for live in scheduler.live.values()):
+            scheduler.lose_lease()
+        owner = scheduler.owner = self._engine.world.new_id()
+        manifest, serves_all = scheduler.registry.manifest, scheduler.options.only is None
+        await self._engine.store.call(lambda backend: backend.register(owner, manifest, serves_all))
+        scheduler.counts["lost_leases"] += 1
+        logger.warning("this runtime has a new lease, and takes runs again")
+
+    def _adopt(self, scheduler: "Scheduler", found: Survey) -> float:
         free, later = [], False
         for id, root, owner, poked in found.rows:
             if self._engine.driving(id):
@@ -131,24 +143,34 @@ class RecoveryActor(Actor):
             elif scheduler.takes(id, root):
                 later |= scheduler.declined(id)
                 free += [] if scheduler.declined(id) else [id]
-        if found.peers and free:
-            # Leave a share for the other workers, and more of it while our own slots are full.
-            share = 1 if scheduler.slots.saturated else math.ceil(len(free) / (found.peers + 1))
-            free, later = free[:share], later or share < len(free)
+        share = self._share(scheduler, free, found.workers)
+        free, later = share, later or len(share) < len(free)
         if found.wanting_code is not None:
             wanting = [id for id, root, _, _ in found.wanting_code if scheduler.takes(id, root)]
             free += [id for id in wanting if id not in self._offered]
             self._offered = {*wanting, *(id for id in self._offered if id in scheduler.live)}
         for id in free:
             scheduler.attend(id)
-        return 0.05 if later else math.inf
+        return TURN_SECONDS if later else math.inf
+
+    def _share(self, scheduler: "Scheduler", free: list[str], workers: list[str]) -> list[str]:
+        """A run's id says whose turn it is, so workers do not race. What one leaves, the others take."""
+        now = anyio.current_time()
+        since = self._free_since = {id: self._free_since.get(id, now) for id in free}
+        if len(workers) < 2 or scheduler.owner not in workers:
+            return free
+        place, count = workers.index(scheduler.owner), len(workers)
+        turns = {id: (zlib.crc32(id.encode()) - place) % count for id in free}
+        left = sorted((id for id in free if now - since[id] >= TURN_SECONDS), key=turns.__getitem__)
+        if scheduler.slots.saturated:
+            return left[:1]
+        return [id for id in free if not turns[id]] or left[: math.ceil(len(left) / count)]
 
 
 def _find_work(backend: Backend, found: Survey, me: str, now: float, everyone: bool) -> None:
     rows = backend.due(now, me, everyone)
-    others = sorted({owner for _, _, owner, _ in rows} - {None, me})
-    living = {owner for owner in others if backend.liveness(owner) is Liveness.ALIVE}
+    living = backend.living({owner for _, _, owner, _ in rows} - {None, me})
     found.rows = [row for row in rows if row[2] not in living]
     found.wanting_code = backend.wanting_code() if everyone else None
     if any(owner != me for _, _, owner, _ in found.rows):
-        found.peers = len(backend.peers(me))
+        found.workers = backend.workers()

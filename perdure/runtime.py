@@ -1,4 +1,4 @@
-"""The ways in: a Runtime, which runs graphs; a Client, which only watches and commands; and `run` for scripts."""
+"""The ways in: a Runtime, which runs graphs; a Client, which watches and commands; and `run`."""
 
 import builtins
 import contextlib
@@ -164,7 +164,7 @@ class Runtime(Client):
         )
 
     async def metrics(self) -> dict[str, Any]:
-        return self._engine.metrics.figures()
+        return await self._engine.metrics.read()
 
 
 def run(

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import anyio
 
 from perdure.graph.errors import StoreError, StoreUnavailable
+from perdure.graph.facts import Fact
+from perdure.graph.state import State
 from perdure.graph.values import Blobs
 from perdure.store.backend import Append, Backend, Saving
 from perdure.store.drivers import Driver
@@ -49,6 +51,7 @@ class Store:
         self.dirty: dict[Journal, None] = {}
         self.paused: str | None = None  # why nothing can be saved at the moment
         self.counts: Counter[str] = Counter()
+        self.on_saved: Callable[[State, int, Sequence[Fact]], object] | None = None
         self._cache: OrderedDict[str, bytes] = OrderedDict()
         self._cached_bytes = 0
 
@@ -148,6 +151,8 @@ class StoreActor(Actor):
             del store.dirty[journal]
             if append.blobs:
                 store.remember(append.blobs)
+            if outcomes[index] is Saving.SAVED and store.on_saved is not None:
+                store.on_saved(journal.state, append.seq, append.facts)
             journal.settle(outcomes[index])
 
     def _pause(self, error: StoreUnavailable) -> None:

@@ -86,13 +86,18 @@ class Backend(abc.ABC):
     poll_seconds = 0.05
     most_parameters = 30_000
     joined = "group_concat({}, ',')"
-    # Called from any thread: when another connection has committed, and when this owner's lease is about to end.
+    # Called from any thread: when another connection has committed, and before this owner's lease ends.
     on_change: Callable[[], object] | None = None
     on_lease_lost: Callable[[], object] | None = None
 
     @abc.abstractmethod
     def open(self) -> Any:
         """Connect, creating the tables if need be. Refuses a foreign or newer store without touching it."""
+
+    def too_new(self, version: int) -> StoreError:
+        return StoreError(
+            f"{self.name} has format {version}, and this release reads {FORMAT_VERSION}; upgrade Perdure"
+        )
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -187,10 +192,12 @@ class Backend(abc.ABC):
 
     def insert(self, table: str, rows: Sequence[Row], tail: str = "") -> None:
         """Many rows a statement: `executemany` gives up the GIL for each row."""
-        one = f"({','.join('?' * len(rows[0]))})"
         for chunk in self.chunks(rows, len(rows[0])):
-            values = [value for row in chunk for value in row]
-            self.execute(f"INSERT INTO {table} VALUES {','.join([one] * len(chunk))} {tail}", values)
+            self.execute(self.insertion(table, chunk, tail), [value for row in chunk for value in row])
+
+    def insertion(self, table: str, rows: Sequence[Row], tail: str) -> str:
+        one = f"({','.join('?' * len(rows[0]))})"
+        return f"INSERT INTO {table} VALUES {','.join([one] * len(rows))} {tail}"
 
     def chunks(self, items: Sequence[Any], width: int = 1) -> Iterator[Sequence[Any]]:
         size = self.most_parameters // width
@@ -214,12 +221,12 @@ class Backend(abc.ABC):
         return RunState(rows[0][0]) if rows else None
 
     def poked(self, run: str) -> int:
-        """The number of the last append by someone other than the owner, unless the owner has written since."""
+        """The number of the last append by another than the owner, unless the owner has written since."""
         rows = self.execute("SELECT poked FROM runs WHERE id = ?", [run])
         return int(rows[0][0]) if rows else 0
 
     def commits(self, uid: str, after: int, limit: int) -> list[Commit]:
-        """The commits that begin after a sequence number. As one row, since each row costs a wait for the GIL."""
+        """The commits that begin after a sequence number. As one row: each row costs a wait for the GIL."""
         joined = self.joined.format("'[' || seq || ',' || at || ',' || facts || ']'")
         page = "SELECT seq, at, facts FROM commits WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
         [(text,)] = self.execute(f"SELECT {joined} FROM ({page}) AS page", [uid, after, limit])
@@ -256,7 +263,7 @@ class Backend(abc.ABC):
         return [RunInfo(row[0], row[1], RunState(row[2]), *row[3:]) for row in rows]
 
     def due(self, now: float, owner: str, everyone: bool) -> list[Row]:
-        """(id, root, owner, poked) of the runs that need an owner or its attention, or else of all active ones."""
+        """(id, root, owner, poked) of the runs that need an owner or its attention, or of all active runs."""
         sql = "SELECT id, root, owner, poked FROM runs WHERE wake_at <= ?"
         if not everyone:
             return self.execute(f"{sql} AND (owner IS NULL OR (owner = ? AND poked > 0))", [now, owner])

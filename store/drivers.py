@@ -1,5 +1,6 @@
 """How blocking back-end code is reached from the event loop, one call at a time."""
 
+import importlib.util
 import os
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -51,9 +52,14 @@ def backend_at(location: Location, create: bool, owning: bool) -> Backend:
     if isinstance(location, str) and "://" in location:
         if not location.startswith(("postgresql://", "postgres://")):
             raise UsageError('a store is a path, a postgresql:// URL or ":memory:"')
+        if importlib.util.find_spec("psycopg") is None:
+            raise UsageError(
+                "a postgresql:// store needs an extra; in Perdure's folder, run: pip install '.[postgres]'"
+            )
         from perdure.store.postgres import PostgresBackend
+        from perdure.store.postgres_server import Server
 
-        return PostgresBackend(location, create)
+        return PostgresBackend(Server(location), create)
     return FileBackend(location, create, scan=owning)
 
 
@@ -61,9 +67,7 @@ async def connect(backend: Backend) -> Driver:
     if isinstance(backend, FileBackend) and anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
         from perdure.store.aiosqlite_driver import Aiosqlite
 
-        connection = Aiosqlite(backend.open)
-        await connection
-        return connection
+        return await Aiosqlite(backend.open).start()
     driver: Driver = Inline() if isinstance(backend, MemoryBackend) else Threaded()
     await driver.call(backend.open)
     return driver

@@ -21,7 +21,8 @@ def prune(backend: Backend, roots: Sequence[str], before: float) -> tuple[int, l
     """Returns how many runs went, and for each of their workspace branches, its run and revision."""
     marks = ",".join("?" * len(roots))
     columns = f"SELECT uid, root, {_AT_REST} AND updated_at <= ? FROM runs"
-    sql = f"{columns} WHERE id IN ({marks}) AND root = id UNION ALL {columns} WHERE root IN ({marks}) AND root <> id"
+    sql = f"""{columns} WHERE id IN ({marks}) AND root = id
+        UNION ALL {columns} WHERE root IN ({marks}) AND root <> id"""
     with backend.exclusive():  # a rollback may have reopened a candidate
         members = backend.execute(sql, [before, *roots] * 2)
         needed = {root for _, root, old in members if not old}

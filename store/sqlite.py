@@ -65,7 +65,7 @@ class SQLite(Backend):
     def create(self) -> None:
         with self.transaction():
             if not self.execute("SELECT 1 FROM sqlite_master LIMIT 1"):
-                for statement in schema.SQLITE:
+                for statement in schema.sqlite():
                     self.execute(statement)
                 self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 self.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
@@ -99,8 +99,8 @@ class FileBackend(SQLite):
             connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, self.most_parameters)
             self.most_parameters = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
             connection.executescript(
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;"
-                "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 4194304"
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_mode = WAL;"
+                "PRAGMA foreign_keys = ON; PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 4194304"
             )
             if empty:
                 self.create()
@@ -113,7 +113,7 @@ class FileBackend(SQLite):
         return connection
 
     def _inspect(self, probe: sqlite3.Connection) -> bool:
-        """Whether the file is empty. Raises unless it is that, or a sound store that this release can read."""
+        """Whether the file is empty. Raises unless it is that, or a sound store that we can read."""
         [(application, version, tables)] = probe.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         )
@@ -123,9 +123,7 @@ class FileBackend(SQLite):
         if application != APPLICATION_ID:
             raise StoreError(f"{self.name} is not a Perdure store; it was left as it is")
         if version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self.name} has format {version}, and this release reads {FORMAT_VERSION}; upgrade Perdure"
-            )
+            raise self.too_new(version)
         if self._scan and size <= SCANNED_BYTES:
             [(finding,)] = probe.execute("PRAGMA quick_check(1)")
             if finding != "ok":
