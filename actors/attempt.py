@@ -155,7 +155,7 @@ class Attempt:
         return self.recorder.close(outcome) if self.recorder is not None else outcome
 
     async def _wind_down(self) -> None:
-        """Threads and stray tasks can outlive a timeout. The outcome is known at once; the slots wait for them."""
+        """Threads and stray tasks can outlive a timeout. The slots wait for them; the outcome does not."""
         outcome, self.outcome = self.outcome, None
         lingering = bool(self.calls.threads or (self.recorder and self.recorder.busy))
         with contextlib.suppress(Displaced), self.scheduler.shielded():
@@ -256,7 +256,7 @@ class Attempt:
         return refer(encode(value, self.scheduler.limits, path), blobs)
 
     def _map(self, parameter: str, blobs: Blobs) -> Outcome:
-        """A map's own two entries call no body: the first lists its items, and the second gathers their results."""
+        """A map's own two entries call no body: one lists its items, and one gathers their results."""
         if "" in self._inputs:
             return self._succeed(
                 self._read("", blobs, {"": (self.action.result_version,)}), lambda value, _: value

@@ -1,4 +1,4 @@
-"""The run actor: it claims nodes, records endings and commands, and gives the run up when nothing is going on."""
+"""The run actor: it claims nodes, records endings and commands, and lets go of a run that is idle."""
 
 from collections import deque
 from collections.abc import Callable
@@ -50,9 +50,10 @@ class RunActor(Actor):
 
     async def started(self) -> None:
         live = self.live
-        state = await take_over(live)
+        state = await take_over(live) if live.address is self.address else None
         if state is None:
-            self.scheduler.close(live)
+            if live.address is self.address:
+                self.scheduler.close(live)
             self.exit()
             return
         self.state, self._loaded, self._revision = state, True, state.revision
@@ -67,7 +68,8 @@ class RunActor(Actor):
     async def stopped(self) -> None:
         if self._loaded:
             self.journal.closed = True
-            self.live.journal = None
+            if self.live.journal is self.journal:
+                self.live.journal = None
             self._ready.clear()
             self._sweep_timer.cancel()
             for _, timer in self._timers.values():
@@ -76,12 +78,13 @@ class RunActor(Actor):
                 address.deliver(())
 
     async def receive(self, message: Attempt | Callable[[State], Any] | None) -> None:
+        deciding = not self._released and not self.journal.closed
         if isinstance(message, Attempt):
-            if not self._released:
+            if deciding:
                 self._hear(message)
         elif message is not None:
             reply = self.defer()  # if it goes unanswered, the sender asks again of whoever comes next
-            if not self._released and self.live.behind <= self.journal.saved:
+            if deciding and self.live.behind <= self.journal.saved:
                 self._decide(message, reply)
 
     def _decide(self, decide: Callable[[State], Any], reply: Reply) -> None:
@@ -101,6 +104,10 @@ class RunActor(Actor):
 
     async def drained(self) -> None:
         live, journal, state = self.live, self.journal, self.state
+        while state.wanted and not journal.closed:
+            await self._fetch(set(state.wanted))
+        if journal.closed:
+            return  # dismissed, and about to be stopped
         self._release_saved()
         if journal.refusal is not None or live.behind > journal.saved:
             self._give_way(journal.refusal)
@@ -113,8 +120,6 @@ class RunActor(Actor):
         else:
             if live.missed or self._sweep_due:
                 self._sweep()
-            while state.wanted:
-                await self._fetch(set(state.wanted))
             if self._propagate() or self._proceed():
                 # Group actors go first, so that an ending, its verdicts and the next claims share a commit.
                 self.address.deliver(None)
@@ -222,7 +227,7 @@ class RunActor(Actor):
         self.live.nudge()
 
     def _proceed(self) -> bool:
-        """Claim, start chores, and end or release the run. Returns whether there is more to propagate first."""
+        """Claim, start chores, and end or release the run. Returns whether more must propagate first."""
         state, live, scheduler = self.state, self.live, self.scheduler
         if self._blocked and self._blockers != (blockers := scheduling.blockers(state)):
             state.changed.extend(self._blocked)

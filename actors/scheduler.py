@@ -187,7 +187,7 @@ class Scheduler:
             self._emptied.set()
 
     def _gave_up(self, supervisor: Child, error: BaseException | None) -> None:
-        """A run has spent its restart budget. Its bodies go on, and keep their results until it is resumed."""
+        """A run has spent its restart budget. Its bodies go on, and keep their results for a resume."""
         if (live := self._supervised.get(supervisor)) is not None and error is not None:
             self._stalling.add(live.id)
             self._dismiss(live)

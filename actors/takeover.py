@@ -47,11 +47,15 @@ async def take_over(live: LiveRun) -> State | None:
         fitter = not serves(manifest, state) and any(serves(peer, state) for peer in backend.peers(me))
         return state, liveness, fitter
 
+    address = live.address
     try:
         state, liveness, fitter = await scheduler.store.call(look, math.inf)
     except NotFound:
-        live.lose()
+        if live.address is address:
+            live.lose()
         return None
+    if live.address is not address:
+        return None  # the asking actor has been dismissed meanwhile
     scheduler.metrics.replayed(scheduler.world.now() - began)
     live.behind = 0 if live.behind <= state.head else live.behind
     if liveness is Liveness.ALIVE:
