@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +84,16 @@ class Branch:
         files = self._git.files(self.files.folder.take(also=base))
         return files | {p: base[p] for p in base.keys() - files.keys() if self.files.folder.is_shared(p)}
 
-    def fork(self, undo: Sequence[tuple[str, str]], carry: "Branch | None") -> None:
-        """Fill the branch with main's files, plus the changes in `carry`, minus those in `undo`."""
+    def fork(
+        self,
+        undo: Sequence[tuple[str, str]],
+        carry: "Branch | None",
+        unsure: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """Fill the branch with main's files, plus the changes in `carry`, minus those in `undo`.
+
+        The changes in `unsure` may include others' edits, so the merge takes none of them back unasked.
+        """
         with self._git.session():
             if self._load():
                 return
@@ -107,6 +115,8 @@ class Branch:
                         del files[path], base[path]
                         shared.add(path)
                 self._replay(old, new, main, base, files)
+                if (before, after) in unsure:
+                    base.update(dict.fromkeys(_differing(old, new), _CONFLICT))
             self._fill(files, shared, carry)
             os.sync()  # After a power cut, a file that went missing would be merged as a deletion.
             self._save(base=base)
@@ -218,6 +228,8 @@ class Branch:
 
     def discard(self) -> None:
         """Remove the branch's folder. Its checkpoints stay."""
+        if not self._home.exists():
+            return
         with self._git.session():
             if self._home.exists():
                 # Half a folder must never be merged, as if the rest had been deleted.

@@ -87,7 +87,7 @@ async def fork_or_merge(live: LiveRun, calls: Calls) -> None:
         undo = [
             (span.before, end or files_of(created, store.backend, span.branch).take()) for span, end in spans
         ]
-        branch.fork(undo, carry)
+        branch.fork(undo, carry, {pair for pair, (_, end) in zip(undo, spans, strict=True) if end == ""})
 
     try:
         async with locked(created):
@@ -120,6 +120,9 @@ async def fork_or_merge(live: LiveRun, calls: Calls) -> None:
     await live.request(decide)
     if fact.status == "merged":
         in_use = {attempt.branch for attempt in live.attempts.values()}
-        for revision, folder in ((plan.revision, branch), (plan.carry, carry)):
-            if folder is not None and revision not in in_use:
-                await calls.in_thread(folder.discard)
+
+        def discard() -> None:
+            for revision in set(range(2, plan.revision + 1)) - in_use:
+                branch_at(created, store.backend, revision).discard()
+
+        await calls.in_thread(discard)

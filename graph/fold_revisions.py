@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from perdure.graph import facts as f
+from perdure.graph import receipts
 from perdure.graph.document import Reader
 from perdure.graph.limits import Limits
 from perdure.graph.plan import Plan
-from perdure.graph.state import UNDESCRIBED, Branch, Effect, Hold, Node, Span, State, Work
+from perdure.graph.state import UNDESCRIBED, Branch, Hold, Node, Span, State, Work
 from perdure.graph.states import ENDED, PENDING, TAINTED, WAITING, RunState
 from perdure.graph.values import Ref, decode
 
@@ -32,34 +33,53 @@ def _patched(state: State, fact: f.Patched) -> None:
     holds = [hold for hold in state.holds.values() if {hold.node, hold.origin}.isdisjoint(displaced)]
     for hold in list(state.holds.values()):
         _lift(state, hold)
-    undo = [span for node in displaced if node.work for span in node.work.spans]
+    undo = [span for node in displaced for span in _spans(node)]
+    removed, refiled = set(fact.removed), set(fact.refiled)
+    # The other maps keep their items, and only gather again.
+    afresh = [node for node in displaced if not node.items or node.items[0].id in removed]
     if fact.effects == "compensate":
-        _compensate(state, fact, displaced)
+        _compensate(state, fact, afresh)
+    left = {node.id: node.work for node in displaced}
+    left |= {n.id: receipts.standing(n.work, refiled) if fact.effects == "reuse" else None for n in afresh}
+    for item in afresh:
+        if item.map and item.id in removed and (standing := left.pop(item.id)):
+            whole = left[item.map.id] = left[item.map.id] or Work()
+            whole.items.append((item.id, item.item, standing))
     redefined = [state.nodes[id] for id in change.nodes if id in state.nodes]
     _unlink(state, {*redefined, *(state.nodes[id] for id in fact.removed)})
-    left = {node.id: _displace(state, node, fact) for node in displaced}
+    for node in displaced:
+        _displace(state, node, fact)
     for id in fact.removed:
-        _remove(state, state.nodes[id], left[id])
+        _remove(state, state.nodes[id], left.get(id))
     for id in fact.reset:
         _begin_again(state, state.nodes[id], left[id])
     _define(state, change)
     for id, heirs in fact.heirs.items():
-        for heir in heirs:
-            _bequeath(left[id], state.nodes[heir])
+        if standing := left[id]:
+            for heir in heirs:
+                if heir != id:
+                    receipts.bequeath(standing, state.nodes[heir])
     for id in fact.reset:
         for group in state.nodes[id].dependants:
             _decide_again(state, group.node)
     for hold in holds:
         _hold(state, hold.node, hold.origin).proposal = hold.proposal
     if fact.branch:
-        _branch(state, set(fact.branch), sorted(undo, key=lambda span: span.since))
+        _branch(state, set(fact.branch), undo)
     if state.branch is not None and state.branch.active:
         _find_gates(state, state.branch)
     state.unjudged = bool(state.troubles)
 
 
+def _spans(node: Node) -> list[Span]:
+    spans = node.work.spans if node.work else []
+    if spans and node.state in ENDED and spans[-1].after is None and spans[-1].found is None:
+        spans[-1].found = ""  # nobody looked when it stopped, and others may have written since
+    return spans
+
+
 def _compensate(state: State, fact: f.Patched, displaced: list[Node]) -> None:
-    due = {effect for node in displaced for effect in node.performed() if effect.undoable}
+    due = {effect for effect in receipts.at_stake(displaced) if effect.undoable}
     state.undoing = sorted(due.union(state.undoing), key=lambda effect: effect.id)
     state.undo_revision = (
         min(state.undo_revision, fact.revision) if due != set(state.undoing) else fact.revision
@@ -68,15 +88,22 @@ def _compensate(state: State, fact: f.Patched, displaced: list[Node]) -> None:
 
 def _unlink(state: State, nodes: set[Node]) -> None:
     state.edges -= sum(len(group.rule.parents) for node in nodes for group in node.groups)
-    for id in {parent for node in nodes for parent in node.definition.parents}:
-        parent = state.nodes[id]
+    shared: dict[Node, None] = {}
+    for node in nodes:
+        for group in node.groups:
+            for parent in map(state.nodes.__getitem__, group.rule.parents):
+                if len(parent.dependants) == 1:
+                    parent.dependants.clear()
+                else:
+                    shared[parent] = None
+    for parent in shared:
         parent.dependants = [group for group in parent.dependants if group.node not in nodes]
     for node in nodes:
         node.groups = ()
 
 
-def _displace(state: State, node: Node, fact: f.Patched) -> Work | None:
-    """End a node's execution without an ending. Returns the receipts that stand."""
+def _displace(state: State, node: Node, fact: f.Patched) -> None:
+    """End a node's execution without an ending."""
     state.loosen(node, children=True)
     state.troubles.pop(node, None)
     if node.claim:
@@ -87,36 +114,26 @@ def _displace(state: State, node: Node, fact: f.Patched) -> Work | None:
     if fact.effects in ("repeat", "compensate"):
         state.salts[node.id] = fact.revision
     state.changed.append(node)
-    effects = [effect for effect in node.performed() if effect.id not in fact.refiled]
-    if fact.effects != "reuse" or not effects or node.work is None:
-        return None
-    for effect in effects:
-        effect.attempt = 0
-    records = node.work.records
-    return Work(
-        {effect.key: effect for effect in effects if records.get(effect.key) is effect},
-        [effect for effect in effects if effect in node.work.effects],
-    )
 
 
-def _remove(state: State, node: Node, receipts: Work | None) -> None:
+def _remove(state: State, node: Node, standing: Work | None) -> None:
     del state.nodes[node.id]
     state.unended -= 1
     node.claim = 0
     if state.finalizer is node:
         state.finalizer = None
-    if receipts is not None:
-        state.retired[node.id] = receipts
+    if standing is not None:
+        state.retired[node.id] = standing
 
 
-def _begin_again(state: State, node: Node, receipts: Work | None) -> None:
+def _begin_again(state: State, node: Node, standing: Work | None) -> None:
     """Start a new execution in place, since groups point at the node."""
     if node.map is not None and node.state in ENDED:
         node.map.items_left += 1
     fresh = Node(
         node.id, node.definition, node.spec, node.order, state.revision, node.dependants, node.groups
     )
-    fresh.version, fresh.work, fresh.map, fresh.item = state.head, receipts, node.map, node.item
+    fresh.version, fresh.work, fresh.map, fresh.item = state.head, standing, node.map, node.item
     if node.items and node.items[0].id in state.nodes:  # only some of its items run again
         fresh.items, fresh.items_left = node.items, sum(item.state not in ENDED for item in node.items)
         fresh.state, fresh.reason, fresh.attempt, fresh.resuming = WAITING, "items", 1, True
@@ -142,43 +159,33 @@ def _define(state: State, change: Plan) -> None:
             state.finalizer = node
         elif state.finalizer is node:
             state.finalizer = None
-        body = node.work.records.get(f.BODY) if node.work else None
-        if node.work and isinstance(body, Effect) and body.tool != definition.action:
-            del node.work.records[f.BODY]
+        if node.work:
+            receipts.match_body(node.work, definition.action)
     for id in change.nodes:
         state.link(state.nodes[id])
         state.changed.append(state.nodes[id])
 
 
-def _bequeath(receipts: Work | None, heir: Node) -> None:
-    for key, effect in receipts.records.items() if receipts else ():
-        if isinstance(effect, Effect) and (not effect.whole or effect.tool == heir.definition.action):
-            heir.open_work().records.setdefault(key, effect)
-
-
 def _branch(state: State, members: set[str], undo: list[Span]) -> None:
+    """An unmerged branch is always carried into the next, since results that are kept stand on its files."""
     old, carry = state.branch, None
-    if old is not None and old.status != "merged" and (old.active or old.members & members):
-        members |= old.members
-        if old.status in ("forking", "unforked"):
-            undo, carry = [*old.undo, *undo], old.carry
-        else:
-            carry = old.revision
-    state.branch = Branch(state.revision, members, undo, carry)
+    if old is not None and old.status != "merged":
+        members, undo, carry = members | old.members, [*old.undo, *undo], old.carry
+    state.branch = Branch(state.revision, members, sorted(undo, key=lambda span: span.since), carry)
 
 
 def _find_gates(state: State, branch: Branch) -> None:
-    branch.members &= state.nodes.keys()
+    branch.members = {id for id in branch.members if id in state.nodes}
     branch.gates = {id for id in branch.members if state.nodes[id].spec.kind in ("execute", "verify")}
-    needed = set(branch.gates)
-    pending = list(needed)
-    for id in pending:
-        above = set(state.nodes[id].definition.parents) - needed
-        needed |= above
-        pending.extend(above)
-    branch.followers = {
-        node.id for node in state.descendants(*map(state.nodes.__getitem__, branch.gates))
-    } - needed
+    below = {node.id for node in state.descendants(*map(state.nodes.__getitem__, branch.gates))}
+    branch.followers = below - branch.gates
+    needed = list(branch.gates)
+    for id in needed:
+        above = branch.followers.intersection(state.nodes[id].definition.parents)
+        branch.followers -= above
+        needed.extend(above)
+    if state.finalizer is not None:
+        branch.followers.add(state.finalizer.id)
 
 
 def _hold(state: State, node: Node, origin: Node) -> Hold:
@@ -226,6 +233,8 @@ def _proposed(state: State, fact: f.Proposed) -> None:
 def _branched(state: State, fact: f.Branched) -> None:
     if state.branch is not None:
         state.branch.status, state.branch.detail = fact.status, fact.detail
+        if fact.status == "open":  # from now on, a later branch has only this one to carry
+            state.branch.undo, state.branch.carry = [], state.branch.revision
 
 
 HANDLERS: dict[type[f.Fact], Callable[[State, Any], None]] = {

@@ -28,7 +28,8 @@ class Draft(Mapping[str, Definition]):
         self.put: dict[str, Definition] = {}
         self.removed: dict[str, None] = {}
         self.rerun: dict[str, None] = {}
-        self.heirs: dict[str, list[str]] = {}
+        self.stands_for: dict[str, list[str]] = {}  # a new node: those of the run that it replaces
+        self._named_by: dict[str, dict[str, None]] = {}  # the drafted nodes that have gained it as a parent
 
     def __getitem__(self, id: str) -> Definition:
         if id in self.put:
@@ -47,12 +48,22 @@ class Draft(Mapping[str, Definition]):
 
     def dependants(self, id: str) -> list[Definition]:
         old = self.state.nodes[id].dependants if id in self.state.nodes else []
-        names = dict.fromkeys([*(group.node.id for group in old), *self.put])
+        names = dict.fromkeys([*(group.node.id for group in old), *self._named_by.get(id, ())])
         return [
             self[name]
             for name in names
             if name in self and (name not in self.put or id in self[name].parents)
         ]
+
+    def gained(self, node: Definition) -> list[str]:
+        """The parents that a drafted node does not have in the run."""
+        old = self.state.nodes.get(node.id)
+        return sorted(set(node.parents).difference(old.definition.parents if old else ()))
+
+    def _define(self, node: Definition) -> None:
+        self.put[node.id] = node
+        for parent in self.gained(node):
+            self._named_by.setdefault(parent, {})[node.id] = None
 
     def carry_out(self, operations: Any) -> None:
         reader = self.reader
@@ -101,11 +112,12 @@ class Draft(Mapping[str, Definition]):
             elif id in self.removed:
                 del self.removed[id]
                 self.rerun[id] = None
-            self.put[id] = node
+            self._define(node)
 
     def _remove(self, id: str) -> None:
         self.put.pop(id, None)
         self.rerun.pop(id, None)
+        self.stands_for.pop(id, None)
         if id in self.state.nodes:
             self.removed[id] = None
 
@@ -115,6 +127,7 @@ class Draft(Mapping[str, Definition]):
             self.reader.problem("unknown_node", f"{path}.exit", message)
             return
         old, dependants = self[id], self.dependants(id)
+        replaced = [*self.stands_for.get(id, ()), *([id] if id in self.state.nodes else ())]
         self._remove(id)
         for name, node in nodes.items():
             if nodes.keys().isdisjoint(node.parents):
@@ -122,11 +135,10 @@ class Draft(Mapping[str, Definition]):
                 inherited = [rule_document(rule) for rule in old.rules if rule not in node.after]
                 nodes[name] = self._read({**document, "after": [*document.get("after", ()), *inherited]})
         self._put(nodes, new=True)
-        if id in self.state.nodes:
-            self.heirs[id] = list(nodes)
+        self.stands_for.update(dict.fromkeys(nodes, replaced))
         if exit != id:
             for dependant in dependants:
-                self.put[dependant.id] = self._read(_renamed(node_document(dependant), id, exit))
+                self._define(self._read(_renamed(node_document(dependant), id, exit)))
             if self.output is not None:
                 named = tuple(exit if name == id else name for name in self.output.nodes)
                 self.output = replace(self.output, nodes=named)
@@ -139,7 +151,7 @@ def _renamed(node: Document, old: str, new: str) -> Document:
     def rename(part: Any) -> Any:
         """Within a source, a group or a condition."""
         if isinstance(part, list):
-            return [rename(item) for item in part]
+            return [new if item == old else item if type(item) is str else rename(item) for item in part]
         if isinstance(part, dict):
             literal = ("value", "input", "path", "op", "rule", "state", "reason")
             return {key: value if key in literal else rename(value) for key, value in part.items()}

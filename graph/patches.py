@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
+from perdure.graph import displacement, receipts, validation
 from perdure.graph import facts as f
-from perdure.graph import validation
 from perdure.graph.document import Reader
 from perdure.graph.errors import EffectsInTheWay, InvalidGraph, StaleRevision, UsageError, quote
 from perdure.graph.fold import record
@@ -15,7 +15,7 @@ from perdure.graph.limits import Limits
 from perdure.graph.operations import Draft
 from perdure.graph.plan import Definition, Plan, node_document, plan_document
 from perdure.graph.state import Effect, Node, State
-from perdure.graph.states import ENDED, NEEDS_RECOVERY, PENDING, RUNNING, SUCCEEDED, TAINTED
+from perdure.graph.states import NEEDS_RECOVERY, RUNNING
 from perdure.graph.values import canonical, decode, encode, refer
 
 EFFECTS = ("reuse", "compensate", "repeat")
@@ -43,6 +43,7 @@ class Change:
     cancelled: list[str]  # were running, and are stopped
     effects: list[tuple[str, str]]  # were or may have been performed by the nodes above
     performed_again: list[tuple[str, str]]  # of those, the ones that are not answered from a receipt
+    taken_back: list[str]  # their changes to the workspace are undone, once the rerun is merged
     _before: list[str] = attrs.field(repr=False)
 
     @functools.cached_property
@@ -72,11 +73,16 @@ def patch(
     document = decode(data)
     draft = _draft(state, document, catalogue, granted)
     specs = catalogue.specs or {}
-    put = {id: node for id, node in draft.put.items() if id in draft.rerun or _differs(state, node, specs)}
-    removed, reset = _displaced(state, draft, put)
-    members = _branch_members(state, draft, put, [*removed, *reset])
-    in_the_way = list({effect: None for node in (*removed, *reset) for effect in node.performed()})
-    refiled = [effect for effect in in_the_way if members and _changed_files(state, effect)]
+    put = dict(draft.put)
+    removed, reset = displacement.displaced(state, draft)
+    writers = {name for name, spec in {**state.actions, **specs}.items() if spec.kind == "execute"}
+    members = displacement.branch_members(state, draft, [*removed, *reset], writers)
+    gone = set(removed)
+    afresh = [
+        node for node in reset if not node.items or node.items[0] in gone
+    ]  # other maps only gather again
+    in_the_way = receipts.at_stake([*removed, *afresh])
+    refiled = {effect: None for effect in in_the_way if members and _changed_files(state, effect)}
     change = Change(
         state.revision + 1,
         state.generation + 1,
@@ -86,10 +92,11 @@ def patch(
         cancelled=[node.id for node in (*removed, *reset) if node.state is RUNNING],
         effects=_named(in_the_way),
         performed_again=_named(refiled if effects in (None, "reuse") else in_the_way),
+        taken_back=[node.id for node in (*removed, *reset) if node.work and node.work.spans],
         before=list(state.nodes),
     )
     if effects is not None or not dry_run:
-        _check_effects(in_the_way, refiled, effects)
+        _check_effects(state, in_the_way, refiled, effects)
     if dry_run:
         return change
 
@@ -100,11 +107,7 @@ def patch(
         elif effect.status == f.OPEN and holder and holder.state is NEEDS_RECOVERY and ruled_on:
             record(state, f.Settled(effect.node, effect.key, effect.id, f.RAISED, "person"))
     # A node that runs again does so under today's code, so its implementation is recorded afresh.
-    put |= {
-        n.id: n.definition
-        for n in reset
-        if n.id not in put and not n.items and not n.map and _stale(n, specs)
-    }
+    put |= {n.id: n.definition for n in afresh if n.id not in put and not n.map and _stale(n, specs)}
     plan = Plan(state.plan.id, put, draft.output)
     nodes = refer(encode(plan_document(plan), Limits(value_bytes=1 << 40, nesting=1000)), state.unsaved_blobs)
     state.documents[nodes.digest] = plan
@@ -116,11 +119,7 @@ def patch(
         {name: spec for name, spec in specs.items() if name in used and spec != state.actions.get(name)},
         change.removed,
         change.rerun,
-        {
-            id: [heir for heir in heirs if heir in put]
-            for id, heirs in draft.heirs.items()
-            if _had_effects(state, id)
-        },
+        _heirs(state, draft),
         effects if in_the_way or effects == "repeat" else None,
         [effect.id for effect in refiled],
         members,
@@ -129,12 +128,21 @@ def patch(
     return change
 
 
-def _named(effects: list[Effect]) -> list[tuple[str, str]]:
+def _named(effects: Collection[Effect]) -> list[tuple[str, str]]:
     return [(effect.node, effect.key) for effect in effects]
 
 
-def _had_effects(state: State, id: str) -> bool:
-    return bool(state.nodes[id].performed())
+def _heirs(state: State, draft: Draft) -> dict[str, list[str]]:
+    """For each replaced node that has receipts to hand on, those that stand in for it."""
+    heirs: dict[str, list[str]] = {}
+    for heir, replaced in draft.stands_for.items():
+        for id in replaced:
+            heirs.setdefault(id, []).append(heir)
+    return {
+        id: named
+        for id, named in heirs.items()
+        if receipts.at_stake([state.nodes[id], *(state.nodes[id].items or ())])
+    }
 
 
 def _draft(state: State, document: Any, catalogue: Catalogue, granted: Collection[str] | None) -> Draft:
@@ -154,6 +162,8 @@ def _draft(state: State, document: Any, catalogue: Catalogue, granted: Collectio
         reader.expect(document.get("reason", ""), str, "reason", "text")
         if "ops" in document:
             draft.carry_out(document["ops"])
+        specs = catalogue.specs or {}
+        draft.put = {id: n for id, n in draft.put.items() if id in draft.rerun or _differs(state, n, specs)}
         _validate(state, draft, catalogue, granted)
     if reader.problems:
         raise InvalidGraph(reader.problems)
@@ -174,7 +184,7 @@ def _validate(state: State, draft: Draft, catalogue: Catalogue, granted: Collect
     orphans = {node.id: node for id in draft.removed for node in draft.dependants(id)}
     validation.check_parents(reader, {**orphans, **put}.values(), draft)
     validation.check_output(reader, draft.output, draft)
-    validation.check_cycles(reader, _rewired(state, draft), draft)
+    validation.check_cycles(reader, _suspects(state, draft), draft)
     if specs is None:
         return
     validation.check_actions(reader, put.values(), draft, specs, catalogue.fits)
@@ -187,20 +197,44 @@ def _validate(state: State, draft: Draft, catalogue: Catalogue, granted: Collect
         or (final and final.id in node.parents)
         for node in put.values()
     )
-    if state.plan.constrained or touches_final:
-        validation.check_kinds(reader, draft, {**state.actions, **specs}, state.plan.constrained)
+    if state.plan.constrained:
+        validation.check_kinds(reader, draft, {**state.actions, **specs}, True)
+    elif touches_final:
+        finals = [
+            id for id, node in put.items() if node.action in specs and specs[node.action].kind == "finalize"
+        ]
+        near = {final.id: draft[final.id]} if final and final.id in draft else {}
+        near |= put | {node.id: node for id in finals for node in draft.dependants(id)}
+        validation.check_kinds(reader, near, {**state.actions, **specs}, False)
 
 
-def _rewired(state: State, draft: Draft) -> list[str]:
-    """The nodes through which a new cycle would have to pass: those that gained a parent and have a child."""
-    named = {parent for node in draft.put.values() for parent in node.parents}
-    found = []
+def _suspects(state: State, draft: Draft) -> list[str]:
+    """The nodes through which a new cycle would have to pass. Only their ancestors need a search.
+
+    The run's graph has no cycle, so one needs new nodes alone, or a node that gains an ancestor there.
+    """
+    new = {id: node for id, node in draft.put.items() if id not in state.nodes}
+    if len(new) * (len(draft.put) - len(new)) > 10 * len(state.nodes):
+        return list(draft.put)  # one search is cheaper than a look at each
+    trial = Reader(draft.reader.limits)
+    validation.check_cycles(trial, new, new)
+    found = list(new) if trial.problems else []
     for id, node in draft.put.items():
-        old = state.nodes.get(id)
-        gained = set(node.parents).difference(old.definition.parents if old else ())
-        if gained and (id in named or (old and old.dependants)):
+        if id in new or not (gained := draft.gained(node)):
+            continue
+        through = validation.ancestors(new.keys() & gained, new).union(new.keys() & gained)
+        above = {*gained, *(parent for name in through for parent in new[name].parents)} - through
+        old = state.nodes[id].definition.parents
+        above.difference_update(old)
+        for lost in set(old).difference(node.parents) if above else ():
+            above.difference_update(state.nodes[lost].definition.parents)
+        if above and draft.dependants(id):
             found.append(id)
     return found
+
+
+def _producers(node: Definition) -> dict[str, tuple[str, ...]]:
+    return {name: source.nodes for name, source in node.inputs.items()}
 
 
 def _stale(node: Node, specs: validation.Specs) -> bool:
@@ -210,58 +244,12 @@ def _stale(node: Node, specs: validation.Specs) -> bool:
 def _differs(state: State, new: Definition, specs: validation.Specs) -> bool:
     """Whether a definition, with today's implementation and policy, is other than the one recorded."""
     old = state.nodes.get(new.id)
-    if old is None or canonical(node_document(new)) != canonical(node_document(old.definition)):
+    if old is None or new.after != old.definition.after or _producers(new) != _producers(old.definition):
+        return True  # without encoding a node that has many parents
+    if canonical(node_document(new)) != canonical(node_document(old.definition)):
         return True
     spec = specs.get(new.action, old.spec)
     return (spec.version, spec.policy) != (old.spec.version, old.spec.policy)
-
-
-def _begun(node: Node) -> bool:
-    return bool(node.attempt) or node.state not in (PENDING, TAINTED)
-
-
-def _displaced(state: State, draft: Draft, put: dict[str, Definition]) -> tuple[list[Node], list[Node]]:
-    """The nodes that go, and those that begin again. Nothing has flowed from a node that never began."""
-    removed = {state.nodes[id]: None for id in draft.removed}
-    pending = [state.nodes[id] for id in (*draft.rerun, *put) if id in state.nodes]
-    whole = set(pending)  # as opposed to a map that only gathers again, because an item runs again
-    reset: dict[Node, None] = {}
-    for node in pending:
-        if node in reset or node in removed or not (_begun(node) or node.id in draft.rerun or node.work):
-            continue
-        reset[node] = None
-        children = [group.node for group in node.dependants]
-        whole.update(children)
-        pending.extend([node.map] if node.map else children)
-    final = state.finalizer
-    if final and _begun(final) and final not in removed and (reset or put):
-        reset[final] = None
-    for node in [*removed, *reset]:
-        for item in node.items or ():
-            if node in removed or node in whole:
-                reset.pop(item, None)
-                removed[item] = None
-            elif item.state in ENDED and item.reason == "cancelled":
-                reset[item] = None
-    return list(removed), list(reset)
-
-
-def _branch_members(
-    state: State, draft: Draft, put: dict[str, Definition], displaced: list[Node]
-) -> list[str]:
-    """The nodes that work on a copy of the workspace, or none if this patch takes back no files."""
-    if state.created.workspace is None:
-        return []
-    members = {(node.map or node).id: None for node in (*displaced, *state.descendants(*displaced))}
-    members.update(dict.fromkeys(put))
-    old = state.branch
-    if (
-        any(node.work and node.work.spans for node in displaced)
-        or (draft.rerun and any(n.spec.kind == "execute" and n.state is SUCCEEDED for n in displaced))
-        or (old is not None and old.status != "merged" and not old.members.isdisjoint(members))
-    ):
-        return [id for id in members if id in draft] or list(members)
-    return []
 
 
 def _changed_files(state: State, effect: Effect) -> bool:
@@ -272,12 +260,29 @@ def _changed_files(state: State, effect: Effect) -> bool:
     return effect.files is True
 
 
-def _check_effects(in_the_way: list[Effect], refiled: list[Effect], effects: str | None) -> None:
+def _may_have_changed_files(state: State, effect: Effect) -> bool:
+    """For a call that has no receipt yet. One that came later would outlive the files that it stands for."""
+    node = state.nodes.get(effect.node)
+    span = node.work.spans[-1] if node and node.work and node.work.spans else None
+    if span is None or effect.whole or effect.status != f.OPEN or effect.tree is None:
+        return False
+    return effect.files is None and (span.after or span.found) != effect.tree
+
+
+def _check_effects(
+    state: State, in_the_way: list[Effect], refiled: Collection[Effect], effects: str | None
+) -> None:
     if effects is None:
         problem = "say what becomes of them: effects is reuse, compensate or repeat"
     elif effects == "compensate":
         in_the_way = [effect for effect in in_the_way if not effect.undoable and effect not in refiled]
         problem = "they have no undo, so they cannot be compensated; use reuse or repeat"
+    elif effects == "reuse":
+        in_the_way = [effect for effect in in_the_way if _may_have_changed_files(state, effect)]
+        problem = (
+            "they have no receipt yet and may have changed files that this patch puts back; "
+            "wait for them or resolve them first, or use compensate or repeat"
+        )
     else:
         return
     if in_the_way:

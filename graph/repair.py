@@ -42,17 +42,19 @@ class Failure:
         documents = {node["id"]: node for node in self.graph["nodes"]}
         near = [id for id in self.tainted if id in documents][:neighbours]
         done = [id for id, state in self.states.items() if state == "SUCCEEDED" and id in documents]
+        last = ", ".join(map(quote, done[-neighbours:]))
         noticed = "" if self.raised_by == self.node else f", as {quote(self.raised_by)} found"
         lines = [
             f"Node {quote(self.node)} needs repair{noticed}: {str(self.error)[:1000]}",
             f"Its definition: {encode(documents.get(self.node)).decode()[:2000]}",
-            f"Finished ({len(done)}), and kept unless you change them: {', '.join(map(quote, done[-neighbours:]))}",
+            f"Finished ({len(done)}), and kept unless you change them: {last}",
             f"Waiting for the repair ({len(self.tainted)}):",
             *(f"  {encode(documents[id]).decode()[:500]}" for id in near),
-            f"Answer with a patch that has base_revision {self.revision} and expected_generation {self.generation}.",
+            f"Answer with a patch that has base_revision {self.revision} "
+            f"and expected_generation {self.generation}.",
         ]
         if self.problems:
-            lines += ["Your last patch was refused:", *(f"  {problem}" for problem in self.problems[:20])]
+            lines += ["The problems of your last patch:", *(f"  {problem}" for problem in self.problems[:20])]
         return "\n".join(lines)
 
 
@@ -67,7 +69,7 @@ def judge(state: State, repairing: bool) -> None:
     if state.ended or not (repairing or state.plan.fail_fast or state.holds):
         return
     causes = dict.fromkeys(unforgiven(state).values())
-    causes.update({node: None for node in state.troubles if node.reason == "needs_repair" and repairing})
+    causes.update({node: None for node in state.troubles if repairing and _blamed(state, node)})
     mendable = [
         node for node in causes if node.state is FAILED and not node.declined and (repairing or node.held)
     ]
@@ -79,9 +81,14 @@ def judge(state: State, repairing: bool) -> None:
                 record(state, f.Lifted(id))
         for node in mendable:
             if not node.held:
-                blamed = node.parent if node.reason == "needs_repair" and node.parent in state.nodes else None
-                record(state, f.Tainted(node.id, blamed or node.id))
+                record(state, f.Tainted(node.id, _blamed(state, node) or node.id))
     state.unjudged = False
+
+
+def _blamed(state: State, node: Node) -> str | None:
+    """The ancestor whose result the node, or the item that failed it, found wrong."""
+    finder = state.nodes.get(node.parent or "", node) if node.reason == "item_failed" else node
+    return finder.parent if finder.reason == "needs_repair" and finder.parent in state.nodes else None
 
 
 def next_hold(state: State, most_proposals: int) -> Hold | None:
@@ -94,6 +101,12 @@ def next_hold(state: State, most_proposals: int) -> Hold | None:
 
 def failure(state: State, hold: Hold) -> Failure:
     node: Node = hold.node
+    problems = [Problem(*problem) for problem in hold.proposal.problems] if hold.proposal else []
+    if hold.proposal and not problems:
+        message = (
+            f"the patch was applied, but it does not replace, update, remove or rerun {quote(hold.origin.id)}"
+        )
+        problems = [Problem("not_repaired", "ops", message)]
     return Failure(
         state.id,
         hold.origin.id,
@@ -105,7 +118,7 @@ def failure(state: State, hold: Hold) -> Failure:
         plan_document(current_plan(state)),
         {id: str(other.state) for id, other in state.nodes.items()},
         [other.id for other in hold.tainted],
-        [Problem(*problem) for problem in hold.proposal.problems] if hold.proposal else [],
+        problems,
     )
 
 
@@ -136,7 +149,7 @@ def propose(state: State, id: str, proposal: bytes | list[Problem] | None, catal
 
 
 def _granted(state: State) -> Collection[str]:
-    """A run that was given no list of capabilities lends its repairer only those that its graph began with."""
+    """A run with no list of capabilities lends its repairer only those that its graph began with."""
     if state.created.capabilities is not None:
         return state.created.capabilities
     began = {node.action for node in state.plan.nodes.values()}
