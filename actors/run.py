@@ -12,7 +12,6 @@ from perdure.actors.live import LiveRun
 from perdure.actors.slots import Lane, Ready
 from perdure.actors.takeover import take_over
 from perdure.graph import progress, repair, scheduling
-from perdure.graph.errors import PerdureError
 from perdure.graph.facts import Released
 from perdure.graph.fold import record
 from perdure.graph.groups import Tally, undecided
@@ -91,7 +90,7 @@ class RunActor(Actor):
         head = self.state.head
         try:
             answer = partial(reply.set, decide(self.state))
-        except PerdureError as refusal:
+        except Exception as refusal:
             if self.state.head != head:
                 raise
             answer = partial(reply.fail, refusal)

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("perdure.run")
 
+# The period is long enough for a large run, which is slow to rebuild, to spend its budget too.
+RUN_POLICY = Policy(intensity=10, period_seconds=60.0)
 EXPLORE_SLOTS = 32
 DECLINE_SECONDS = 2.0
 LAST_WORDS_SECONDS = 2.0  # after the grace period, for cancelled bodies to stop and for that to be saved
@@ -50,7 +52,7 @@ class Options:
     grace_seconds: float = 3.0
     sweep_seconds: float = 5.0
     only: frozenset[str] | None = None  # drive these runs and their children, and no others
-    restarts: Policy = attrs.field(factory=Policy)  # each run's own restart budget
+    restarts: Policy = RUN_POLICY
 
     def __attrs_post_init__(self) -> None:
         for name, size in {"concurrency": self.concurrency, **self.pools}.items():

@@ -34,7 +34,7 @@ def _mispinned(manifest: Manifest, state: State) -> bool:
 
 
 async def take_over(live: LiveRun) -> State | None:
-    """The run's state, rebuilt from committed facts and owned by this runtime; None if it is not ours to drive."""
+    """The run's state, rebuilt from committed facts and owned by us; None if it is not ours to drive."""
     scheduler = live.scheduler
     if live.unborn is not None:
         state, live.unborn = live.unborn, None
