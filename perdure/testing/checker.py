@@ -19,6 +19,7 @@ from perdure.testing.scan import (
     Execution,
     Scan,
     Violation,
+    moved_items,
     scan_store,
 )
 
@@ -53,6 +54,7 @@ class _Check(Scan):
         self.to_undo: dict[tuple[str, str], _Effect] = {}
         self.answered: set[str] = set()
         self.large: set[str] = set()
+        self.item_values: dict[str, str] = {}
 
     def look(self, fact: f.Fact) -> None:
         if not isinstance(fact, f.Spent | f.Reported):
@@ -73,6 +75,10 @@ class _Check(Scan):
                     )
             case f.Checkpointed():
                 pass  # what a displaced body left in the workspace is recorded too
+            case f.Expanded():
+                self._fence(fact.node, fact.claim, fact)
+                for id in moved_items(self.item_values, fact):
+                    self.keyed.pop(id, None)
             case f.OfAttempt():
                 self._fence(fact.node, fact.claim, fact)
             case f.Answered():

@@ -30,11 +30,19 @@ class _Disk(MemoryBackend):
     def __init__(self, host: "Host") -> None:
         super().__init__(host.simulation.memory)
         self._host = host
+        self.lease_lost = False
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         if self._host.lost and sql != "ROLLBACK":
             raise StoreUnavailable("the process is lost")
         return super().execute(sql, parameters)
+
+    def lapsed(self) -> bool:
+        return self.lease_lost
+
+    def hold(self, owner: str) -> None:
+        self.lease_lost = False
+        super().hold(owner)
 
     def let_go(self, owner: str) -> None:
         """The host does this itself, since the runtime may call from a thread that takes no turns."""
@@ -91,6 +99,7 @@ class Host(Lockstep):
                     for live in list(scheduler.live.values()):
                         scheduler.close(live)
                     self._vanish(scheduler)
+                    await anyio.sleep(1e-6)  # those actors stop, and so fail the commands that wait for them
         except Exception as error:
             if not self.lost:
                 self.simulation.crashed(self.name, error)
@@ -156,6 +165,8 @@ class Host(Lockstep):
             self.say(f"! disk_full for {seconds:.3f}s")
         if simulation.seconds < simulation.full_until:
             raise StoreUnavailable("the disk is full")
+        if self._disk.lease_lost and not all(append.foreign for append in appends):
+            raise StoreUnavailable("the lease has run out")
         if self.dice.strikes("commit_failure", points):
             self.say("! commit_failure")
             raise StoreUnavailable("the commit failed")
@@ -199,14 +210,17 @@ class Host(Lockstep):
             self.say("its lease runs out")
             self.suspected, memory.owners[scheduler.owner] = True, Liveness.EXPIRED
             if self.dice.random() < 0.5 and self._disk.on_lease_lost is not None:
-                self._disk.on_lease_lost()  # otherwise it is too stalled even to notice
+                self._disk.lease_lost = True  # otherwise it never notices, and only fencing stops it
+                self._disk.on_lease_lost()
             self.simulation.replace(self)
             memory.announce(self._disk)
         await anyio.sleep(beyond_seconds)
         self.stalled = False
         if scheduler and not self.lost:
             self.say("it wakes")
-            memory.owners[scheduler.owner] = Liveness.ALIVE
+            if not self._disk.lease_lost:
+                memory.owners[scheduler.owner] = Liveness.ALIVE
+            memory.announce()
 
     def _intercept(self, address: Address, message: object) -> bool:
         dice, later = self.dice, self.system.call_later

@@ -226,6 +226,14 @@ class Scan:
                     child.verdicts = {}
 
 
+def moved_items(values: dict[str, str], fact: f.Expanded) -> list[str]:
+    """Notes a map's items. Returns those that now stand for another value, whose effects are new ones."""
+    fresh = {f"{fact.node}[{index}]": item.digest for index, item in enumerate(fact.items)}
+    moved = [id for id, digest in fresh.items() if values.get(id, digest) != digest]
+    values.update(fresh)
+    return moved
+
+
 def scan_store(backend: Backend, scan: Callable[[Backend, RunInfo], Scan]) -> list[Violation]:
     violations, before = [], None
     while runs := backend.runs(None, before, PAGE):

@@ -244,7 +244,8 @@ class Simulation:
                 with self._scope:
                     async with trio.open_nursery() as self._tasks:
                         try:
-                            await self._begin()
+                            with self._in_time("start"):
+                                await self._begin()
                             await self._wait_for_the_end()
                         except Exception as error:
                             self.crashed("a command", error)
@@ -281,7 +282,8 @@ class Simulation:
                 await self._bell.wait()
             await trio.sleep(self.dice.seconds(0.0001, 2))
             self._bell, before_look = trio.Event(), ledger.commits
-            await self.person.look()
+            with self._in_time("a person's command"):
+                await self.person.look()
             resting = all(header.wake_at is None for header in ledger.headers.values())
             if resting and ledger.commits == before_look and not self._pending and not self.person.unfinished:
                 return
@@ -291,6 +293,13 @@ class Simulation:
                 quiet_seconds += min(seconds, QUIET_SECONDS)
                 pause_seconds = min(2 * pause_seconds, QUIET_SECONDS)
                 self._demand_progress(quiet_seconds)
+
+    @contextlib.contextmanager
+    def _in_time(self, what: str) -> Iterator[None]:
+        with trio.move_on_after(2 * QUIET_SECONDS) as patience:
+            yield
+        if patience.cancelled_caught:
+            self.violate(LOST_NODE, self.root, f"{what} has not returned after hours")
 
     def _demand_progress(self, quiet_seconds: float) -> None:
         calls = [call for call in self.witness.in_flight.values() if not call.host.lost]

@@ -13,7 +13,7 @@ from perdure.graph import facts as f
 from perdure.graph.errors import BadValue, NotPerformed, PerdureError, UsageError, quote
 from perdure.graph.values import digest, encode
 from perdure.testing.faults import InjectedFault
-from perdure.testing.scan import EARLY_START, ONE_WRITER, SILENT_REPEAT
+from perdure.testing.scan import EARLY_START, ONE_WRITER, SILENT_REPEAT, moved_items
 
 if TYPE_CHECKING:
     from perdure.testing.hosts import Host
@@ -61,6 +61,7 @@ class Witness:
         self.deeds: dict[tuple[str, str], list[Deed]] = {}  # by run and node
         self.in_flight: dict[int, _Call] = {}
         self._by_number: dict[tuple[str, int], Deed] = {}
+        self._item_values: dict[str, dict[str, str]] = {}
         self._claims: Counter[tuple[Host, str, str]] = Counter()  # committed, and not yet used
 
     def saw(self, host: "Host", run: str, seq: int, fact: f.Fact) -> None:
@@ -82,6 +83,9 @@ class Witness:
             elif fact.by == "reconcile" and fact.status == f.VOID and deed.happened:
                 what = f"the effect {quote(fact.key)} of {quote(fact.node)}"
                 self._simulation.note(host.name, f"{what} is reconciled as not done, but it was")
+        elif isinstance(fact, f.Expanded):
+            for node in moved_items(self._item_values.setdefault(run, {}), fact):
+                self._excuse(run, node, None)
         elif isinstance(fact, f.Patched) and fact.effects in ("repeat", "compensate"):
             for node in (*fact.removed, *fact.reset):
                 self._excuse(run, node, None)
