@@ -169,7 +169,7 @@ class Scheduler:
             live.journal.closed, live.journal = True, None
         if supervisor is not None:
             del self._supervised[supervisor]
-            self.system.submit(lambda _: supervisor.stop())
+            supervisor.stop_soon()
 
     def retire(self, attempt: Attempt) -> None:
         live = attempt.live

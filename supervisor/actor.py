@@ -1,5 +1,6 @@
 """Actors, their addresses and their bounded mailboxes."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ from perdure.supervisor.native import Signal, new_signal
 
 if TYPE_CHECKING:
     from perdure.supervisor.tree import Supervisor
+
+logger = logging.getLogger("perdure.supervisor")
 
 # After this many messages an actor goes to the back of the queue, so that it cannot starve the others.
 TURN_MESSAGES = 1024
@@ -246,6 +249,8 @@ class Address(Child):
         cause, halted, self._error, self._halted = self._error, self._halted, None, None
         if halted is not None:
             halted.set()
+            if cause is not None:
+                logger.warning("%r crashed while it was being stopped", self.path, exc_info=cause)
         elif self.parent:
             self.parent._exited(self, cause)
 

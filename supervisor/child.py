@@ -3,6 +3,8 @@
 import enum
 from typing import TYPE_CHECKING
 
+import anyio
+
 if TYPE_CHECKING:
     from perdure.supervisor.system import System
     from perdure.supervisor.tree import Supervisor
@@ -28,6 +30,19 @@ class Child:
 
     async def stop(self) -> None:
         """Stop for good, without waiting for queued messages. Returns once it has stopped."""
+        stopped = anyio.Event()
+
+        async def job(_: anyio.CancelScope) -> None:
+            await self._stop()
+            stopped.set()
+
+        self.system.submit(job)  # a job of its own, since stopping can cancel the caller
+        await stopped.wait()
+
+    def stop_soon(self) -> None:
+        self.system.submit(lambda _: self._stop())
+
+    async def _stop(self) -> None:
         if self.parent:
             self.parent._forget(self)
         await self._halt()

@@ -43,7 +43,7 @@ async def open_system(
             finally:
                 try:
                     with anyio.CancelScope(shield=True):
-                        await system.root.stop()
+                        await system.root._stop()
                 finally:
                     timers.close()
                     dispatcher.close()

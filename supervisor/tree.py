@@ -165,6 +165,11 @@ class Supervisor(Child):
             await anyio.sleep(delay_seconds)
         if self._starting in children:
             self._starting = None
+        elif self._up and self._starting is not None and self.policy.strategy is Strategy.ONE_FOR_ONE:
+            # Out of turn, since the child that is starting may be waiting for this one.
+            if children[0] in self._children:
+                children[0]._start()
+            return
         due = {*children, *self._down}
         self._down = {child: None for child in self._children if child in due}
         self._start_next()
@@ -185,7 +190,7 @@ class Supervisor(Child):
     async def _halt_each(self, children: list[Child]) -> None:
         for child in reversed(children):
             self._down.pop(child, None)
-            await (child.stop() if child.restart == Restart.TEMPORARY else child._halt())
+            await (child._stop() if child.restart == Restart.TEMPORARY else child._halt())
 
     def _retire(self) -> None:
         self._retired = True
