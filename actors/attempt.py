@@ -35,6 +35,7 @@ class Attempt:
     recorder: Recorder | None = None
     lease: Lease | None = None
     started = stopped = acknowledged = cancelled = dropped = False
+    _returned: tuple[Any, ...] = ()  # by its thread, in case nobody waits for that any more
     _handed_to: State | None = None
     _scope: anyio.CancelScope | None = None
 
@@ -167,6 +168,19 @@ class Attempt:
                 if self.recorder is not None:
                     await self.recorder.quiet()
                 await self.calls.joined()
+                for value in self._returned:
+                    await self._hand_in_late(self._succeed(value), outcome)
+
+    async def _hand_in_late(self, late: Outcome, timely: Outcome | None) -> None:
+        """What a thread returned after all: history, and the receipt of a body that is one effect."""
+
+        def decide(state: State) -> None:
+            self.hand_in(state)
+            outcomes.conclude(self, late, state)
+
+        late.body_effect = timely.body_effect if timely else None
+        await self.live.request(decide)
+        self.acknowledged = True
 
     async def _enter(self) -> Outcome:
         action, scheduler = self.action, self.scheduler
@@ -200,12 +214,16 @@ class Attempt:
         try:
             if action.executor in ("process", "ray") and function is action.function:
                 return await self.scheduler.executors.run(action, arguments)
-            return await (
-                function(**arguments) if action.is_async else self.calls.call(function, **arguments)
-            )
+            if action.is_async:
+                return await function(**arguments)
+            return await self.calls.call(self._keeping, function, arguments)
         finally:
             if recorder is not None and recorder.busy:
                 await recorder.quiet()  # as when one task of an asyncio.gather raised, and the others ran on
+
+    def _keeping(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        self._returned = (function(**arguments),)
+        return self._returned[0]
 
     def substituted(self, role: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         substitute = self.scheduler.world.substitute
