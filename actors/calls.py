@@ -27,7 +27,7 @@ class Calls:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self.threads: set[threading.Lock] = set()  # each is held for as long as its thread runs
+        self.threads: set[threading.Lock] = set()  # each is held until its thread ends, or cannot begin
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         if inspect.iscoroutinefunction(function):
@@ -36,25 +36,29 @@ class Calls:
         return await result if inspect.isawaitable(result) else result
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        lock = threading.Lock()
+        running, first = threading.Lock(), threading.Lock()
+        running.acquire()
+
+        def done() -> None:
+            self.threads.discard(running)
+            running.release()
 
         def run() -> tuple[Any, BaseException | None]:
-            if not lock.acquire(blocking=False):
+            if not first.acquire(blocking=False):
                 return None, None  # the caller gave up before the thread got here
             try:
                 return function(), None
             except BaseException as error:  # futures mishandle some, such as SystemExit and StopIteration
                 return None, error
             finally:
-                self.threads.discard(lock)
-                lock.release()
+                done()
 
-        self.threads.add(lock)
+        self.threads.add(running)
         try:
             result, error = await self.world.in_thread(run)
         finally:
-            if lock.acquire(blocking=False):
-                self.threads.discard(lock)
+            if first.acquire(blocking=False):
+                done()
         if error is not None:
             raise error
         return result  # type: ignore[no-any-return]

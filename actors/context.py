@@ -38,9 +38,14 @@ class _Shared(ContextBase):
             path = files_of(attempt.created, attempt.scheduler.store.backend, attempt.branch).root
         return Workspace(path, attempt.lease.lock) if attempt.lease else Workspace(path, None, self._marks)
 
+    def _outer(self) -> Call | None:
+        """The call that this one is made within. One of another body, as around a nested runtime, is none."""
+        call = _within.get()
+        return call if call is not None and call.recorder is self._recorder else None
+
     def _marks(self) -> list[Path]:
         """Without the workspace's lock, a command holds one for each effect that it is a part of."""
-        attempt, within = self._attempt, _within.get()
+        attempt, within = self._attempt, self._outer()
         keys = [call.key for call in within.outward() if call.is_effect] if within else []
         keys += [BODY] if attempt.action.effect else []
         return [command_marks(attempt.created, attempt.node, key) for key in keys]
@@ -72,7 +77,7 @@ class Context(_Shared):
     ) -> Any:
         """Call a function and record its result, so that a later attempt does not pay for it again."""
         recorder, codec = self._recorder, self._codec(function, returns)
-        with recorder.calling(key, _within.get()) as call:
+        with recorder.calling(key, self._outer()) as call:
             if stored := await recorder.begin_step(
                 call, recorder.digest(*recorder.dump(arguments, keywords))
             ):
@@ -96,7 +101,7 @@ class Context(_Shared):
         """Commit an intent, call the tool, commit a receipt. It is never silently called again."""
         recorder, codec = self._recorder, self._codec(tool, returns)
         known = recorder.registry.tool_for(tool)
-        with recorder.calling(key, _within.get(), is_effect=True) as call:
+        with recorder.calling(key, self._outer(), is_effect=True) as call:
             if receipt := await recorder.begin_effect(call, known, arguments, keywords):
                 return await recorder.replay(call, receipt, codec)
             try:
@@ -119,19 +124,19 @@ class Context(_Shared):
 
     async def ask(self, key: str, prompt: str, returns: Any = Any, *, timeout: float | None = None) -> Any:
         """Suspend until a person answers. Raises QuestionExpired after `timeout` seconds."""
-        return await waits.ask(self._recorder, _within.get(), key, prompt, returns, timeout)
+        return await waits.ask(self._recorder, self._outer(), key, prompt, returns, timeout)
 
     async def sleep(self, key: str, seconds: float) -> None:
         """Suspend for a time that survives restarts."""
-        await waits.sleep(self._recorder, _within.get(), key, seconds)
+        await waits.sleep(self._recorder, self._outer(), key, seconds)
 
     async def child(self, key: str, graph: Any, input: Any = None, *, returns: Any = Any) -> Any:
         """Start a run and suspend until it ends. Returns its output, or raises RunFailed or RunCancelled."""
-        return await waits.child(self._recorder, _within.get(), key, graph, input, returns)
+        return await waits.child(self._recorder, self._outer(), key, graph, input, returns)
 
     async def spend(self, /, **amounts: float) -> None:
         """Charge the run's budget, before the cost is incurred. Suspends if that would overrun it."""
-        await waits.spend(self._recorder, _within.get(), amounts)
+        await waits.spend(self._recorder, self._outer(), amounts)
 
 
 class SyncContext(_Shared):
@@ -161,7 +166,7 @@ class SyncContext(_Shared):
     ) -> T:
         recorder, codec = self._recorder, self._codec(function, returns)
         digest = recorder.digest(*recorder.dump(arguments, keywords))
-        call = self._in_loop(recorder.begin, key, _within.get())
+        call = self._in_loop(recorder.begin, key, self._outer())
         try:
             if stored := self._in_loop(recorder.begin_step, call, digest):
                 return cast(T, self._in_loop(recorder.replay, call, stored, codec))
@@ -179,7 +184,7 @@ class SyncContext(_Shared):
     ) -> T:
         recorder, codec = self._recorder, self._codec(tool, returns)
         known = recorder.registry.tool_for(tool)
-        call = self._in_loop(recorder.begin, key, _within.get(), True)
+        call = self._in_loop(recorder.begin, key, self._outer(), True)
         try:
             if receipt := self._in_loop(recorder.begin_effect, call, known, arguments, keywords):
                 return cast(T, self._in_loop(recorder.replay, call, receipt, codec))
@@ -193,13 +198,13 @@ class SyncContext(_Shared):
             self._in_loop(recorder.end, call)
 
     def ask(self, key: str, prompt: str, returns: Any = Any, *, timeout: float | None = None) -> Any:
-        return self._in_loop(waits.ask, self._recorder, _within.get(), key, prompt, returns, timeout)
+        return self._in_loop(waits.ask, self._recorder, self._outer(), key, prompt, returns, timeout)
 
     def sleep(self, key: str, seconds: float) -> None:
-        self._in_loop(waits.sleep, self._recorder, _within.get(), key, seconds)
+        self._in_loop(waits.sleep, self._recorder, self._outer(), key, seconds)
 
     def child(self, key: str, graph: Any, input: Any = None, *, returns: Any = Any) -> Any:
-        return self._in_loop(waits.child, self._recorder, _within.get(), key, graph, input, returns)
+        return self._in_loop(waits.child, self._recorder, self._outer(), key, graph, input, returns)
 
     def spend(self, /, **amounts: float) -> None:
-        self._in_loop(waits.spend, self._recorder, _within.get(), amounts)
+        self._in_loop(waits.spend, self._recorder, self._outer(), amounts)

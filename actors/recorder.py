@@ -35,6 +35,7 @@ SIBLING_TURNS = 8  # of the event loop, for a body's other tasks to reach their 
 class Call(Struct, eq=False):
     """One use of the context, from its beginning until its record is saved."""
 
+    recorder: "Recorder"
     key: str
     within: "Call | None"  # the step or effect whose function made this call
     is_effect: bool = False
@@ -89,7 +90,7 @@ class Recorder:
             if isinstance(known, Effect) and known.performed and not is_effect:
                 raise UsageError(f"the key {quote(key)} belongs to an effect that this node has performed")
             self._keys.add(key)
-        call = Call(key or "", within, is_effect)
+        call = Call(self, key or "", within, is_effect)
         self.busy[call] = None
         self._begun += 1
         return call
@@ -248,7 +249,7 @@ class Recorder:
         name, lease = self.attempt.action.name, self.attempt.lease
         intent = self.intent(f.BODY, self.digest(name, digest), name)
         intent.tree = lease.before if lease else None
-        effect = await self.intend(Call(f.BODY, None), intent)
+        effect = await self.intend(Call(self, f.BODY, None), intent)
         self._body_effect = effect.id if effect.status == f.OPEN else None
         return effect.result
 

@@ -40,7 +40,8 @@ def send_mail(outbox: Path, key: str, text: str) -> str:
     return key
 
 
-def ask_model(task: str, found: dict[str, str]) -> Edit:
+async def ask_model(ctx: perdure.Context, task: str, found: dict[str, str]) -> Edit:
+    await ctx.spend(tokens=800)
     return Edit("calculator.py", "a - b", "a + b")
 
 
@@ -56,9 +57,8 @@ def explore(ctx: perdure.SyncContext, file: str) -> str:
 
 @app.action(kind="synthesize")
 async def plan(ctx: perdure.Context, task: str, found: dict[str, str]) -> Edit:
-    await ctx.spend(tokens=800)
     ctx.emit(f"planning from {', '.join(found)}")
-    return await ctx.step("draft", ask_model, task, found)
+    return await ctx.step("draft", ask_model, ctx, task, found)
 
 
 @app.action(kind="execute", effect=False)

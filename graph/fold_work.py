@@ -38,7 +38,7 @@ def _intended(state: State, fact: f.Intended) -> None:
         return
     work = state.nodes[fact.node].open_work()
     previous = work.records.get(fact.key)
-    effect = _intend(state, fact, previous if previous in work.effects else None)
+    effect = _intend(state, fact, previous if previous and previous in work.effects else None)
     if effect is not previous:
         work.records[fact.key] = effect
         work.effects.append(effect)
@@ -152,6 +152,7 @@ def _checkpointed(state: State, fact: f.Checkpointed) -> None:
         span.found = fact.tree or ""  # not knowing counts as a change
     elif span is not None and fact.label == "restored":
         span.after, span.found, node.reason = None, span.before, "resolved"
+        work.keys = []
         for key in refiled_steps(work):
             del work.records[key]
     state.changed.append(node)

@@ -1,6 +1,7 @@
 """Questions, timers, child runs, choices, budgets and streams."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -744,3 +745,40 @@ async def test_a_reader_can_be_closed_from_another_task_or_abandoned(app, store)
             await reader.aclose()
         await run.cancel()
         await output(await runtime.start(one(held)))
+
+
+async def test_the_threads_of_a_sync_body_can_ask_and_perform_in_parallel(app, store):
+    sent = []
+
+    @app.action
+    def agent(ctx: SyncContext) -> list[str]:
+        def use(name):
+            ctx.effect(f"mail {name}", sent.append, name)
+            return ctx.ask(name, name)
+
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return list(pool.map(use, "abc"))
+
+    async with started(store, app, agent) as run:
+        while questions := (await run.wait()).questions:
+            await run.answer(questions[0].id, questions[0].prompt.upper())
+        assert await output(run) == ["A", "B", "C"]
+    assert sorted(sent) == ["a", "b", "c"]
+
+
+async def test_a_runtime_within_an_effect_can_still_suspend_its_own_bodies(app, store):
+    @app.action
+    async def nap(ctx: Context) -> str:
+        await ctx.sleep("nap", 0.001)
+        return "rested"
+
+    async def nested() -> str:
+        async with started(":memory:", app, nap) as inner:
+            return await output(inner)
+
+    @app.action
+    async def outer(ctx: Context) -> str:
+        return await ctx.effect("nested", nested)
+
+    async with started(store, app, outer) as run:
+        assert await output(run) == "rested"

@@ -465,3 +465,41 @@ async def test_reconciling_a_writers_effect_still_leaves_its_files_to_a_person(a
         await run.resolve("n", "resume")
         assert await output(run) == "found"
     assert (folder / "log").read_text() == "once"
+
+
+async def test_a_cancel_kills_a_command_and_its_children_and_frees_the_lease(app, store, folder):
+    @app.action(kind="execute")
+    async def build(ctx: Context) -> None:
+        await ctx.workspace.run("sleep 100 & touch started; wait")
+
+    @app.action(kind="execute")
+    def impatient(ctx: SyncContext) -> None:
+        ctx.workspace.run_sync("sleep 100 & wait", timeout=0.01)
+
+    @app.action(kind="execute")
+    async def echo(ctx: Context) -> bytes:
+        return (await ctx.workspace.run(["cat"], input=b"free")).stdout
+
+    async with perdure.Runtime(store, app) as runtime:
+        run = await runtime.start(one(build), workspace=folder)
+        await until((folder / "started").exists)
+        await run.cancel()
+        with anyio.fail_after(60):
+            assert "TimeoutExpired" in await error(await runtime.start(one(impatient), workspace=folder))
+            assert await output(await runtime.start(one(echo), workspace=folder)) == b"free"
+
+
+async def test_a_writer_that_asks_gives_the_lease_up_meanwhile(app, store, folder):
+    @app.action(kind="execute", effect=False)
+    async def edit(ctx: Context) -> str:
+        await ctx.effect("write", append, folder / "log", "mine ")
+        await ctx.ask("q", "?")
+        return (ctx.workspace / "log").read_text()
+
+    other = app.action(lambda: append(folder / "log", "theirs"), name="other", kind="execute")
+    async with perdure.Runtime(store, app) as runtime:
+        run = await runtime.start(one(edit), workspace=folder)
+        await run.wait()
+        await output(await runtime.start(one(other), workspace=folder))
+        await answer(run, "go")
+        assert await output(run) == "mine theirs"
