@@ -37,6 +37,6 @@ class GroupActor(Actor):
             if tally.duplicates:
                 run.counts["duplicates_folded"] += tally.duplicates
             record(state, verdict)
-            run.live.nudge()
+        run.live.nudge()
         run.groups.pop(group, None)
         self.exit()

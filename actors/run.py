@@ -293,7 +293,8 @@ class RunActor(Actor):
             if any(node.reason != "question" for node in due) or any(map(self._awaited, attempts.values())):
                 return False
             if self._sweep():
-                return True
+                # A group actor with mail is waiting to be restarted, and will wake this one.
+                return not any(address.depth for address in self.groups.values())
             released = progress.rest(state, scheduler.limits.proposals)
             if progress.unreported(state):
                 return True
