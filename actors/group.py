@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class GroupActor(Actor):
-    """A message lists parents that have ended. It is only a hint: the tally reads how they ended in the facts."""
+    """A message lists parents that have ended. It is a hint: the tally reads their endings in the facts."""
 
     def __init__(self, run: "RunActor", group: Group) -> None:
         self._run, self._group = run, group
