@@ -173,6 +173,7 @@ class Site:
         server = uvicorn.Server(uvicorn.Config(host, log_config=None, lifespan="off", ws="none"))
         with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as self._running:
             self._running.enter_context(self.portal.wrap_async_context_manager(self.runtime))
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
             self.url = f"{self.origin}{PREFIX}/"
             served = self.portal.start_task_soon(server.serve, [listener])

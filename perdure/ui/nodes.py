@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from perdure.audit import EffectRecord
+from perdure.audit import Audit, EffectRecord
 from perdure.events import Event
 from perdure.graph.errors import BadValue
 from perdure.graph.values import pick
@@ -31,12 +31,15 @@ class Story:
         self.entries: list[dict[str, Any]] = []
         self.ending: dict[str, Any] = {}
         self.chunks: list[Any] = []
+        self.has_records = False  # or may have inherited some, through a patch
         self._input: Any = None
         self._items: list[Any] = []
         self._bound: dict[str, dict[str, int]] = {}  # parameter: producer: the number of its ending
         self._endings: dict[int, Event] = {}
 
     def read(self, event: Event) -> None:
+        if event.kind == "patched" or (event.node == self.id and event.kind in ("stepped", "intended")):
+            self.has_records = True
         if event.kind == "created":
             self._input = event.data["input"]
         elif event.kind == "ended":
@@ -110,7 +113,7 @@ async def details(client: Client, asked: Place) -> dict[str, Any]:
     definition = {node["id"]: node for node in (await run.graph())["nodes"]}.get(story.map, {})
     ending = story.ending
     streamed = "".join(chunk if isinstance(chunk, str) else f"{shown(chunk)}\n" for chunk in story.chunks)
-    record = await run.audit(asked.node)
+    record = await run.audit(asked.node) if story.has_records else Audit(asked.node, None, None)
     return {
         "why": why,
         "inputs": story.inputs(definition),

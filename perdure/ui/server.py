@@ -1,6 +1,7 @@
 """The ASGI app, and a server for it on loopback."""
 
 import contextlib
+import os
 import secrets
 import socket
 from collections.abc import Iterable
@@ -69,6 +70,10 @@ def _listen(port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise UsageError(f"a port is a number from 0 to 65535, not {port}")
     try:
-        return socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
-        raise UsageError(f"cannot listen on port {port}: {error.strerror}; choose another, or 0") from None
+        raise UsageError(
+            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another, or 0"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits for a delayed ACK
+    return listener

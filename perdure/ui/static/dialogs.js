@@ -1,7 +1,7 @@
 // The commands that deserve a second look: each shows what it would do before it does it.
 
 import { command, get, post } from "./api.js";
-import { count, el, fill, number } from "./dom.js";
+import { count, el, fill, number, sync } from "./dom.js";
 import { buttons, code, dialog, diff, effect, form, option, section } from "./parts.js";
 
 const SHOWN_NAMES = 40;
@@ -91,11 +91,11 @@ export const reviseDialog = (run, node) =>
       if (effects !== picked(ways)) return;
       seen = change.seen;
       const lists = { "Run again": change.rerun, "Stopped now": change.cancelled, Added: change.added, Removed: change.removed };
-      fill(plan,
+      sync(plan, [[seen, lists]], () => el(".stack",
         el("p", `Dry run: this would make revision ${seen.revision} and keep ${count(change.kept, "node")} untouched.`),
         !node && section("Patch", code(seen.patch)),
         Object.entries(lists).map(([title, ids]) => ids.length > 0 && section(title, names(ids))),
-        seen.effects.length > 0 && section("Effects that were or may have been performed", pairs(seen.effects), ways));
+        seen.effects.length > 0 && section("Effects that were or may have been performed", pairs(seen.effects), ways)));
       fill(outcome, change.refusal ? el("p.problem", change.refusal) : effects &&
         section("Performed again", change.performed_again.length ? pairs(change.performed_again) : el("p.muted", "None.")));
       go.disabled = Boolean(change.refusal);

@@ -3,7 +3,7 @@
 
 const WIDEST = 10; // boxes in a layer
 const MOST_BOXES = 250;
-const MOST_BENDS = 2500; // layout time grows with the layers that edges cross
+const MOST_BENDS = 1200; // layout time grows with the layers that edges cross
 
 const stem = (id) => id.replace(/\d+/g, "#");
 
@@ -14,7 +14,12 @@ function layersOf(nodes) {
   const layers = [];
   for (let layer = nodes.filter((node) => !node.parents.length); layer.length; ) {
     layers.push(layer);
-    layer = layer.flatMap((node) => children.get(node).filter((child) => !missing.set(child, missing.get(child) - 1).get(child)));
+    const next = [];
+    for (const child of layer.flatMap((node) => children.get(node))) {
+      missing.set(child, missing.get(child) - 1);
+      if (!missing.get(child)) next.push(child);
+    }
+    layer = next;
   }
   return layers;
 }

@@ -6,7 +6,8 @@ import { fold } from "./fold.js";
 import { bar, tally } from "./parts.js";
 import { Graph, layout } from "./vendor/dagre.esm.js";
 
-const BOX = { width: 168, height: 54 };
+const BOX = { width: 184, height: 54 };
+const CONTROLS_PIXELS = 40;
 
 function svg(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -17,15 +18,17 @@ function svg(tag, attributes, ...children) {
 
 /** Runs across or down, whichever leaves the boxes larger. */
 function arrange({ boxes, edges }, room) {
-  const ranks = Map.groupBy(boxes, (box) => box.rank);
-  const widest = Math.max(...[...ranks.values()].map((rank) => rank.length));
-  const scale = (columns, rows) => Math.min(1, room.width / columns, room.height / rows);
-  const across = scale(ranks.size * 216, widest * 76) >= scale(widest * 190, ranks.size * 96);
-  const graph = new Graph().setGraph({ rankdir: across ? "LR" : "TB", nodesep: 22, edgesep: 8, ranksep: across ? 48 : 42, marginx: 24, marginy: 24 });
-  for (const box of boxes) graph.setNode(`${box.index}`, { ...BOX });
-  for (const [from, to] of edges) graph.setEdge(`${from}`, `${to}`, {});
-  layout(graph);
-  return { graph, across };
+  const [wide, tall] = [true, false].map((across) => {
+    const graph = new Graph().setGraph({
+      rankdir: across ? "LR" : "TB", nodesep: 22, edgesep: 8, ranksep: across ? 48 : 42, marginx: 24, marginy: 24,
+    });
+    for (const box of boxes) graph.setNode(`${box.index}`, { ...BOX });
+    for (const [from, to] of edges) graph.setEdge(`${from}`, `${to}`, {});
+    layout(graph);
+    const { width, height } = graph.graph();
+    return { graph, across, scale: Math.min(1, room.width / width, room.height / height) };
+  });
+  return wide.scale >= tall.scale ? wide : tall;
 }
 
 /** From the side of one box, through the layout's bends, to the side of the next. */
@@ -40,16 +43,21 @@ function curve(graph, edge, across) {
   }).join("");
 }
 
-// Long ids tend to differ at their ends.
-const shorten = (text) => (text.length > 40 ? `…${text.slice(-19)}` : text);
+// A long dotted or slashed name is known by its last part.
+const shorten = (text) => (text.length > 22 ? (text.match(/[^./]{4,}$/)?.[0] ?? text) : text);
 
 export function graphView(run) {
   const canvas = el(".canvas");
-  const scroller = el(".scroller", { onpointermove: drag }, canvas);
-  let shape, size, boxes = [], lines = [], zoom = 1;
+  const scroller = el(".scroller", { onpointermove: drag, onwheel: pinch }, canvas);
+  let shape, size, focus, lines = [], zoom = 1;
 
   function drag(event) {
     if (event.buttons === 1 && event.pointerType === "mouse") scroller.scrollBy(-event.movementX, -event.movementY);
+  }
+  function pinch(event) {
+    if (!event.ctrlKey) return;
+    event.preventDefault();
+    setZoom(zoom * Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 150));
   }
   function setZoom(wanted) {
     const middle = [scroller.scrollLeft + scroller.clientWidth / 2, scroller.scrollTop + scroller.clientHeight / 2];
@@ -57,7 +65,7 @@ export function graphView(run) {
     canvas.style.zoom = zoom *= factor;
     scroller.scrollTo(middle[0] * factor - scroller.clientWidth / 2, middle[1] * factor - scroller.clientHeight / 2);
   }
-  const fitting = () => Math.min(1.1, (scroller.clientWidth - 2) / size.width, (scroller.clientHeight - 2) / size.height);
+  const fitting = () => Math.min(1.1, (scroller.clientWidth - 2) / size.width, (scroller.clientHeight - CONTROLS_PIXELS) / size.height);
 
   function draw(picture) {
     const { graph, across } = arrange(picture, scroller.getBoundingClientRect());
@@ -73,7 +81,9 @@ export function graphView(run) {
     });
     fill(styled(canvas, { width: `${size.width}px`, height: `${size.height}px` }),
       svg("svg", { width: size.width, height: size.height }, arrow, ...lines.map(({ path }) => path)), elements);
-    setZoom(Math.max(0.6, fitting()));
+    // A picture that would be too small to read as a whole is fitted one way, and scrolls the other.
+    const oneWay = 0.97 * Math.max(scroller.clientWidth / size.width, scroller.clientHeight / size.height);
+    setZoom(fitting() >= 0.45 ? fitting() : Math.min(0.8, oneWay));
     canvas.children[1].scrollIntoView({ block: "nearest", inline: "center" });
   }
 
@@ -87,7 +97,7 @@ export function graphView(run) {
     const note = parts.length ? count(parts.length, many ? "node" : "item") : words(state);
     const reason = !parts.length && state === "WAITING" && node.reason;
     sync(element, [[box.title, note, reason, counts]], () =>
-      el("", el("b", shorten(box.title)), el(".row", el("small", note, reason && ` · ${words(reason)}`), counts.length > 0 && bar(counts))));
+      el("", el("b.tail", el("bdi", shorten(box.title))), el(".row", el("small", note, reason && ` · ${words(reason)}`), counts.length > 0 && bar(counts))));
   }
 
   const control = (label, ariaLabel, onclick) => el("button", { ariaLabel, onclick }, label);
@@ -97,13 +107,18 @@ export function graphView(run) {
       control("Fit", "Fit", () => setZoom(fitting())))),
     show(now, { node, fold: opened }) {
       now.picture ??= fold(now.nodes.filter((each) => !each.map));
-      boxes = now.picture.boxes;
+      const { boxes } = now.picture;
       const key = JSON.stringify([boxes.length, now.picture.edges]);
       if (key !== shape) draw(now.picture);
       shape = key;
       const chosen = now.byId.get(node ?? opened);
       const selected = boxes.find((box) => box.members.includes(chosen?.map ?? chosen));
       for (const box of boxes) paint(box, canvas.children[box.index + 1], box === selected);
+      if (selected && chosen.id !== focus) {
+        if (zoom < 0.55) setZoom(0.8);
+        canvas.children[selected.index + 1].scrollIntoView({ block: "center", inline: "center" });
+      }
+      focus = chosen?.id;
       for (const { edge, path } of lines) path.classList.toggle("lit", [edge.v, edge.w].includes(`${selected?.index}`));
     },
   };

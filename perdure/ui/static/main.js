@@ -51,7 +51,7 @@ function lock() {
   if (!shown) return;
   leave();
   byId("waiting").hidden = true;
-  const token = el("input.grow", { type: "password", required: true, ariaLabel: "Token", placeholder: "Token" });
+  const token = el("input.grow", { type: "password", required: true, autocomplete: "off", ariaLabel: "Token", placeholder: "Token" });
   async function unlock() {
     keepToken(token.value.split("token=").pop().trim());
     await get("runs", {});

@@ -3,7 +3,7 @@
 import { get, link, place } from "./api.js";
 import { reviseDialog, skipDialog } from "./dialogs.js";
 import { duration, el, number, sync, words } from "./dom.js";
-import { STATES, code, effect, failure, folded, pill, section } from "./parts.js";
+import { STATES, code, effect, failure, folded, pill, section, tail } from "./parts.js";
 
 const STEP_NODES = 100;
 const SKIPPABLE = ["PENDING", "WAITING", "TAINTED", "NEEDS_RECOVERY", "MIGRATION_REQUIRED"];
@@ -21,7 +21,7 @@ export function nodeList() {
     const byState = Map.groupBy(nodes.filter(({ id }) => id.toLowerCase().includes(text)), (node) => node.state);
     const found = STATES.flatMap((state) => byState.get(state) ?? []);
     sync(rows, found.slice(0, limit).map(({ id, state }) => [id, state, link({ ...where, node: id })]),
-      ([id, state, href]) => el("a.row", { href, title: id }, el("span.id.grow", id), pill(state)));
+      ([id, state, href]) => el("a.row.spread", { href }, tail(id), pill(state)));
     search.hidden = nodes.length <= 8 && !text;
     more.hidden = found.length <= limit;
     more.textContent = `Show more (${number(found.length - limit)} left)`;
@@ -49,7 +49,7 @@ const SECTIONS = {
   result: (result) => section("Result", code(result)),
   streamed: (text) => section("Streamed", code(text)),
   inputs: (inputs) => section("Inputs", inputs.map(({ name, origin, value }) =>
-    el(".record", el(".row", el("b", name), el("span.muted.id", { title: origin }, `from ${origin}`)), code(value) || el("p.muted", "Not bound yet.")))),
+    el(".record", el(".row", el("b", name), el("span.muted.id", { title: origin }, `← ${origin}`)), code(value) || el("p.muted", "Not bound yet.")))),
   effects: (effects) => section("Receipts", effects.map((record) => effect(record))),
   steps: (steps) => section("Steps", steps.map(([key, result]) => folded(key, code(result)))),
   entries: (entries) => section("Attempts", entries.map(entry)),
@@ -62,10 +62,10 @@ export function nodePanel(run, id, needs) {
 
   const heading = ([state, action, reason, begun, skippable]) =>
     el(".stack",
-      el("h2.wrapped", id),
-      el(".row.wrap", pill(state), el("span.muted.grow", action, reason && ` · ${words(reason)}`),
+      el(".row.wrap", el("h2.wrapped", id),
         skippable && el("button", { onclick: () => skipDialog(run, id) }, "Skip…"),
-        begun && el("button", { onclick: () => reviseDialog(run, id) }, "Roll back…")));
+        begun && el("button", { onclick: () => reviseDialog(run, id) }, "Roll back…")),
+      el(".row", pill(state), el("span.muted.id", `action ${action}`, reason && ` · ${words(reason)}`)));
 
   return {
     id,

@@ -11,6 +11,8 @@ export const STATES = [
 export const pill = (state) => el("span.pill", { className: state }, words(state));
 export const section = (title, ...children) => el("section", el("h3", title), children);
 export const folded = (title, ...children) => el("details", el("summary", title), children);
+// Long ids tend to differ at their ends, so it is the start that gives way.
+export const tail = (id) => el("span.id.tail", { title: id }, el("bdi", id));
 export const code = (text) => text && el("pre", text);
 export const empty = (title, hint) => el(".empty", el("h2", title), el("p.muted", hint));
 
@@ -26,21 +28,30 @@ export const bar = (counts) =>
     styled(el("i", { className: state, title: `${number(many)} ${words(state)}` }), { flexGrow: many })));
 
 export function diff(text) {
-  const kind = (line) =>
-    /^(diff |index |--- |\+\+\+ |@@|new file|deleted file)/.test(line) ? ".muted" : { "+": ".plus", "-": ".minus" }[line[0]];
-  return text && el("pre.diff", text.trimEnd().split("\n").map((line) => el(`span${kind(line) ?? ""}`, `${line}\n`)));
+  let heading = false;
+  return text && el("pre.diff", text.replace(/\n$/, "").split("\n").map((line) => {
+    heading = line.startsWith("diff ") || (heading && !line.startsWith("@@"));
+    const className = heading ? "muted" : ({ "+": "plus", "-": "minus", "@": "muted" }[line[0]] ?? "");
+    return el("span", { className }, `${line}\n`);
+  }));
 }
 
 export const failure = (error) =>
   error && [el("pre.error", `${error.type}: ${error.message}`), error.traceback && folded("Traceback", code(error.traceback))];
 
-const EFFECT = { done: ["SUCCEEDED", "done"], open: ["NEEDS_RECOVERY", "no receipt"], raised: ["FAILED", "may have happened"], void: ["SKIPPED", "not done, or undone"] };
+const EFFECT = {
+  done: ["SUCCEEDED", "done"],
+  open: ["NEEDS_RECOVERY", "no receipt"],
+  raised: ["FAILED", "may have happened"],
+  void: ["SKIPPED", "not done, or undone"],
+};
 
 export function effect({ key, tool, status, arguments: given, result, error }, ...more) {
   const [colour, label] = EFFECT[status];
   return el(".record",
     el(".row", el("b", key), el("span.muted.grow", tool), el("span.pill", { className: colour }, label)),
-    given && folded("Arguments", code(given)), code(result), error && el("pre.error", error), more);
+    given && el("details", { open: status === "open" }, el("summary", "Arguments"), code(given)),
+    code(result), error && el("pre.error", error), more);
 }
 
 /** A form that is locked while `send` runs, and shows a refusal in place, with what was typed left as it was. */
