@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from perdure.graph import displacement, receipts, validation
+from perdure.graph import displacement, receipts, rewiring, validation
 from perdure.graph import facts as f
 from perdure.graph.document import Reader
 from perdure.graph.errors import EffectsInTheWay, InvalidGraph, StaleRevision, UsageError, quote
@@ -184,7 +184,7 @@ def _validate(state: State, draft: Draft, catalogue: Catalogue, granted: Collect
     orphans = {node.id: node for id in draft.removed for node in draft.dependants(id)}
     validation.check_parents(reader, {**orphans, **put}.values(), draft)
     validation.check_output(reader, draft.output, draft)
-    validation.check_cycles(reader, _suspects(state, draft), draft)
+    validation.check_cycles(reader, rewiring.suspects(state, draft), draft)
     if specs is None:
         return
     validation.check_actions(reader, put.values(), draft, specs, catalogue.fits)
@@ -206,31 +206,6 @@ def _validate(state: State, draft: Draft, catalogue: Catalogue, granted: Collect
         near = {final.id: draft[final.id]} if final and final.id in draft else {}
         near |= put | {node.id: node for id in finals for node in draft.dependants(id)}
         validation.check_kinds(reader, near, {**state.actions, **specs}, False)
-
-
-def _suspects(state: State, draft: Draft) -> list[str]:
-    """The nodes through which a new cycle would have to pass. Only their ancestors need a search.
-
-    The run's graph has no cycle, so one needs new nodes alone, or a node that gains an ancestor there.
-    """
-    new = {id: node for id, node in draft.put.items() if id not in state.nodes}
-    if len(new) * (len(draft.put) - len(new)) > 10 * len(state.nodes):
-        return list(draft.put)  # one search is cheaper than a look at each
-    trial = Reader(draft.reader.limits)
-    validation.check_cycles(trial, new, new)
-    found = list(new) if trial.problems else []
-    for id, node in draft.put.items():
-        if id in new or not (gained := draft.gained(node)):
-            continue
-        through = validation.ancestors(new.keys() & gained, new).union(new.keys() & gained)
-        above = {*gained, *(parent for name in through for parent in new[name].parents)} - through
-        old = state.nodes[id].definition.parents
-        above.difference_update(old)
-        for lost in set(old).difference(node.parents) if above else ():
-            above.difference_update(state.nodes[lost].definition.parents)
-        if above and draft.dependants(id):
-            found.append(id)
-    return found
 
 
 def _producers(node: Definition) -> dict[str, tuple[str, ...]]:
