@@ -4,6 +4,7 @@ import sys
 import time
 
 from rich.console import Console, Group, RenderableType
+from rich.constrain import Constrain
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -26,7 +27,8 @@ async def watch(run: Run) -> None:
 
     def picture() -> RenderableType:
         minutes, seconds = divmod(int(time.monotonic() - began), 60)
-        return Group(_line(f"run {run.id}  {minutes}:{seconds:02}", "bold"), *body)
+        lines = Group(_line(f"run {run.id}  {minutes}:{seconds:02}", "bold"), *body)
+        return Constrain(lines, console.width - 3)  # an echoed ^C that wrapped would strand the top line
 
     def update(snapshot: Snapshot) -> None:
         body[:] = _body(snapshot, rows=max(min(console.height - 6, 20), 1))

@@ -220,7 +220,7 @@ def _about_the_store(commands: Any) -> None:
 
     ui = _command(commands, "ui", "upkeep:ui", "serve the web page on loopback")
     _app(ui, required=False)
-    ui.add_argument("--port", type=_port, help="0 takes any free one")
+    ui.add_argument("--port", type=_port, help="0 takes any free one (default: 7373)")
 
 
 def _refuse(text: str, wanted: str) -> NoReturn:

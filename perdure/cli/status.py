@@ -166,7 +166,7 @@ def selection(snapshot: Snapshot, most: int) -> list[tuple[str, NodeSnapshot]]:
 
 def detail(node: NodeSnapshot) -> str:
     attempt = f"attempt {node.attempt}" if node.attempt > 1 else None
-    error = output.clip(str(node.error), 120) if node.error else None
+    error = output.clip(str(node.error), 100) if node.error else None
     return ", ".join(filter(None, [attempt, None if node.reason == "error" else node.reason, error]))
 
 
