@@ -48,14 +48,19 @@ Leaf = Ending | Comparison
 Condition = Leaf | Threshold | Negation
 
 
-def leaves(condition: Condition) -> Iterator[Leaf]:
+def leaves(condition: Condition) -> list[Leaf]:
+    return [leaf for leaf, _ in signed_leaves(condition)]
+
+
+def signed_leaves(condition: Condition, wanted: bool = True) -> Iterator[tuple[Leaf, bool]]:
+    """Each leaf, with the value of it that helps the whole to come out as `wanted`."""
     if isinstance(condition, Threshold):
         for part in condition.parts:
-            yield from leaves(part)
+            yield from signed_leaves(part, wanted)
     elif isinstance(condition, Negation):
-        yield from leaves(condition.part)
+        yield from signed_leaves(condition.part, not wanted)
     else:
-        yield condition
+        yield condition, wanted
 
 
 def compare(leaf: Comparison, result: Any) -> bool:
@@ -63,15 +68,24 @@ def compare(leaf: Comparison, result: Any) -> bool:
     left, right = pick(result, leaf.path), leaf.value
     if leaf.op == "in":
         if isinstance(right, list):
-            return any(_kind(left) is _kind(item) and left == item for item in right)
+            return any(_equal(left, item) for item in right)
         if isinstance(left, str):
             return left in right
     elif leaf.op in ORDERINGS:
         if _kind(left) is _kind(right):
             return ORDERINGS[leaf.op](left, right)
     elif _kind(left) is _kind(right) or left is None or right is None:
-        return bool(left == right) == (leaf.op == "==")
+        return _equal(left, right) == (leaf.op == "==")
     raise BadValue(leaf.path, f"cannot apply {quote(leaf.op)} to {describe(left)} and {describe(right)}")
+
+
+def _equal(left: Any, right: Any) -> bool:
+    """As in JSON, where true is not 1 at any depth."""
+    if _kind(left) is not _kind(right) or left != right:
+        return False
+    if isinstance(left, dict):
+        return all(_equal(part, right[key]) for key, part in left.items())
+    return not isinstance(left, list) or all(map(_equal, left, right))
 
 
 def _kind(value: object) -> type:

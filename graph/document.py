@@ -1,11 +1,11 @@
 """Reads a graph document into a Plan, collecting every problem of form on the way."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
+from perdure.graph.checker import Checker
 from perdure.graph.conditions import (
     OPERATORS,
     ORDERINGS,
@@ -16,7 +16,7 @@ from perdure.graph.conditions import (
     Threshold,
     leaves,
 )
-from perdure.graph.errors import Problem, quote, suggest
+from perdure.graph.errors import quote
 from perdure.graph.limits import Limits
 from perdure.graph.plan import (
     ALL_SUCCESS,
@@ -35,6 +35,7 @@ from perdure.graph.values import describe
 GRAPH_FIELDS = frozenset({"id", "nodes", "output", "fail_fast", "constrained"})
 NODE_FIELDS = frozenset({"id", "action", "inputs", "for_each", "after", "optional", "priority", "on_false"})
 FORMS = ("node", "value", "input", "all", "first", "successes", "outcomes")
+IMPLIED = {"first": (ANY_SUCCESS,), "outcomes": (ALL_TERMINAL,), "successes": (ALL_TERMINAL, ANY_SUCCESS)}
 REASONS = (
     *("condition_false", "upstream_skipped", "upstream_failed", "bad_condition", "skipped", "cancelled"),
     *("error", "timeout", "bad_input", "bad_result", "check_failed", "infrastructure", "needs_repair"),
@@ -57,62 +58,7 @@ def id_fault(text: str, limits: Limits) -> str | None:
     return 'an id cannot hold "[", which is reserved for the items of a map' if "[" in text else None
 
 
-class Reader:
-    """Paths are given relative to the node being read, and only spelled out when there is a problem."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.problems: list[Problem] = []
-        self.places: dict[str, tuple[str, int]] = {}  # node id: where its definition stands
-        self._place: tuple[str, int] | None = None
-        self._id: object = None
-
-    def problem(self, code: str, path: str, message: str) -> None:
-        if self._place is not None:
-            path = f"{self._place[0]}[{self._place[1]}]{'.' if path else ''}{path}"
-            if isinstance(self._id, str):
-                message = f"node {quote(self._id)}: {message}"
-        self.problems.append(Problem(code, path, message))
-
-    def report(self, code: str, node: str, path: str, message: str) -> None:
-        """A problem with a node that was read earlier."""
-        self._place, self._id = self.places.get(node), node
-        self.problem(
-            code, path if self._place else "", message if self._place else f"node {quote(node)}: {message}"
-        )
-        self._place = None
-
-    def expect(self, value: object, kind: type, path: str, wanted: str) -> bool:
-        if type(value) is kind:
-            return True
-        hint = "; put it in quotes" if kind is str and isinstance(value, int | float) else ""
-        self.problem("bad_type", path, f"expected {wanted}, got {describe(value)}{hint}")
-        return False
-
-    def fields(self, document: dict[str, Any], path: str, known: Collection[str], *required: str) -> bool:
-        """Check an object's field names. Returns whether the required ones are there."""
-        for name in document:
-            if name not in known:
-                hint = suggest(name, known) or f"; the fields are {', '.join(sorted(known))}"
-                self.problem("unknown_field", _at(path, name), f"unknown field {quote(name)}{hint}")
-        missing = [name for name in required if name not in document]
-        for name in missing:
-            self.problem("missing_field", _at(path, name), f"the field {quote(name)} is missing")
-        return not missing
-
-    def choice(self, value: object, path: str, known: Collection[str], what: str) -> str | None:
-        """One of some names, in any case."""
-        for name in known:
-            if isinstance(value, str) and value.lower() == name.lower():
-                return name
-        hint = suggest(str(value).upper(), known) or suggest(value, known)
-        self.problem("bad_value", path, f"unknown {what} {quote(value)}{hint or '; use ' + ', '.join(known)}")
-        return None
-
-    def flag(self, document: dict[str, Any], path: str, name: str) -> bool:
-        value = document.get(name, False)
-        return self.expect(value, bool, _at(path, name), "true or false") and value
-
+class Reader(Checker):
     def id(self, value: Any, path: str) -> bool:
         if not self.expect(value, str, path, "an id as text"):
             return False
@@ -335,15 +281,12 @@ class Reader:
         )
 
 
-def _at(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
 def _rules(inputs: dict[str, Source], after: tuple[Rule, ...]) -> tuple[Rule, ...]:
     """A node's groups. All that must succeed share one, and an implied group yields to a written one."""
     if not inputs and len(after) <= 1:
         return after
-    required: tuple[str, ...] = ()
+    required: list[str] = []
+    present: set[tuple[str, frozenset[str]]] | None = None
     others = []
     for rule in after:
         if rule.name == ALL_SUCCESS:
@@ -354,10 +297,10 @@ def _rules(inputs: dict[str, Source], after: tuple[Rule, ...]) -> tuple[Rule, ..
         if source.form == "node" or source.form == "all":
             required += source.nodes
         elif source.nodes:
-            implied = {"first": (ANY_SUCCESS,), "outcomes": (ALL_TERMINAL,)}
-            for name in implied.get(source.form, (ALL_TERMINAL, ANY_SUCCESS)):
-                if not any(rule.name == name and set(rule.parents) == set(source.nodes) for rule in others):
+            present = present or {(rule.name, frozenset(rule.parents)) for rule in others}
+            for name in IMPLIED[source.form]:
+                if (key := (name, frozenset(source.nodes))) not in present:
+                    present.add(key)
                     others.append(Rule(name, tuple(dict.fromkeys(source.nodes))))
-    if len(required) > 1:
-        required = tuple(dict.fromkeys(required))
-    return (Rule(ALL_SUCCESS, required), *others) if required else tuple(others)
+    parents = tuple(dict.fromkeys(required) if len(required) > 1 else required)
+    return (Rule(ALL_SUCCESS, parents), *others) if parents else tuple(others)

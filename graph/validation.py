@@ -4,18 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from perdure.graph.document import Reader
-from perdure.graph.errors import BadValue, InvalidGraph, Problem, quote, suggest
+from perdure.graph.errors import BadValue, InvalidGraph, Problem, quote
 from perdure.graph.limits import Limits
 from perdure.graph.plan import PREDICATE, Definition, Plan, Source, Spec
 from perdure.graph.values import decode, encode, pick
 
 Specs = Mapping[str, Spec]
 Nodes = Mapping[str, Definition]
-# Given an action, a parameter and a literal, raises BadValue unless it fits. Only code that has the action knows.
+# Given an action, a parameter and a literal, raises BadValue unless it fits. That takes its code.
 Fits = Callable[[str, str, Any], object]
 
-# Looking for the nearest name costs a pass over all names, so only the first few problems get a hint.
-MOST_HINTS = 5
 MOST_CYCLES = 10
 
 
@@ -66,12 +64,12 @@ def validate(data: bytes, limits: Limits, specs: Specs | None, fits: Fits | None
 
 def check_parents(reader: Reader, changed: Iterable[Definition], nodes: Nodes) -> None:
     for node in changed:
+        fields = None
         for parent in node.parents:
             if parent not in nodes:
-                hint = suggest(parent, nodes) if len(reader.problems) < MOST_HINTS else ""
-                reader.report(
-                    "unknown_node", node.id, _naming(node, parent), f"unknown node {quote(parent)}{hint}"
-                )
+                fields = fields or _fields(node)
+                message = f"unknown node {quote(parent)}{reader.hint(parent, nodes)}"
+                reader.report("unknown_node", node.id, fields[parent], message)
 
 
 def check_cycles(reader: Reader, starts: Iterable[str], nodes: Nodes) -> None:
@@ -79,7 +77,7 @@ def check_cycles(reader: Reader, starts: Iterable[str], nodes: Nodes) -> None:
         names = [quote(name) for name in cycle]
         shown = names if len(names) <= 41 else [*names[:20], f"({len(names) - 40:,} more)", *names[-20:]]
         at = next((index for index, name in enumerate(cycle) if index and name in reader.places), 1)
-        place = _naming(nodes[cycle[at]], cycle[at - 1])
+        place = _fields(nodes[cycle[at]])[cycle[at - 1]]
         reader.report(
             "cycle", cycle[at], place, f"cycle {' -> '.join(shown)}; remove one of these dependencies"
         )
@@ -88,15 +86,14 @@ def check_cycles(reader: Reader, starts: Iterable[str], nodes: Nodes) -> None:
 def check_output(reader: Reader, output: Source | None, nodes: Nodes) -> None:
     for name in output.nodes if output else ():
         if name not in nodes:
-            hint = suggest(name, nodes) if len(reader.problems) < MOST_HINTS else ""
+            hint = reader.hint(name, nodes)
             reader.problem("unknown_node", "output", f"the output names unknown node {quote(name)}{hint}")
 
 
-def _naming(node: Definition, parent: str) -> str:
-    """The field in which a node names a parent."""
-    return next(
-        (_field(node, name) for name, source in node.inputs.items() if parent in source.nodes), "after"
-    )
+def _fields(node: Definition) -> dict[str, str]:
+    """The field in which a node names each of its parents."""
+    named = {id: _field(node, name) for name, source in reversed(node.inputs.items()) for id in source.nodes}
+    return dict.fromkeys(node.parents, "after") | named
 
 
 def _field(node: Definition, parameter: str) -> str:
@@ -136,7 +133,7 @@ def check_actions(
         spec = specs.get(node.action)
         if spec is None:
             if node.action:
-                hint = suggest(node.action, specs) if len(reader.problems) < 20 * MOST_HINTS else ""
+                hint = reader.hint(node.action, specs)
                 hint = hint or f"; the actions are {', '.join(map(quote, sorted(specs)[:20])) or 'none'}"
                 reader.report(
                     "unknown_action", node.id, "action", f"unknown action {quote(node.action)}{hint}"
@@ -162,7 +159,7 @@ def _check_parameters(reader: Reader, node: Definition, spec: Spec) -> None:
     action = quote(node.action)
     for name in node.inputs:
         if name not in spec.parameters and not spec.any_parameters:
-            hint = suggest(name, spec.parameters) or f"; it takes {', '.join(spec.parameters) or 'none'}"
+            hint = reader.hint(name, spec.parameters) or f"; it takes {', '.join(spec.parameters) or 'none'}"
             message = f"{action} has no parameter {quote(name)}{hint}"
             reader.report("bad_arguments", node.id, _field(node, name), message)
     for name, required in spec.parameters.items():
@@ -213,7 +210,7 @@ def check_kinds(reader: Reader, nodes: Nodes, specs: Specs, constrained: bool) -
     for node in nodes.values() if finals else ():
         if finals[0] in node.parents:
             message = f"nothing can depend on the finalize node {quote(finals[0])}"
-            reader.report("bad_kind", node.id, _naming(node, finals[0]), message)
+            reader.report("bad_kind", node.id, _fields(node)[finals[0]], message)
     if not constrained:
         return
     if not finals:
@@ -257,11 +254,11 @@ def forbidden(action: str, spec: Spec, granted: Collection[str]) -> str | None:
 def check_start(
     plan: Plan, input: Any, specs: Specs, granted: Collection[str] | None, limits: Limits
 ) -> None:
-    """What only a run's own input and capabilities can show. A node behind a condition may never need its input."""
+    """What only a run's own input and capabilities can show. A conditional node may need no input."""
     missing: list[tuple[Definition, str, str]] = []
     for node in plan.nodes.values():
         for name, source in node.inputs.items():
-            if source.form == "input" and not node.optional and len(missing) < 20:
+            if source.form == "input" and not node.optional:
                 try:
                     pick(input, source.path)
                 except BadValue as error:
@@ -272,9 +269,21 @@ def check_start(
     reader.places = {id: ("nodes", index) for index, id in enumerate(plan.nodes)}
     if granted is not None:
         check_capabilities(reader, plan.nodes.values(), specs, granted)
+    conditional = _conditional(plan.nodes) if missing else set()
     for node, name, message in missing:
-        above = {node.id, *ancestors([node.id], plan.nodes)}
-        if not any(rule.name == PREDICATE for id in above for rule in plan.nodes[id].rules):
+        if node.id not in conditional:
             reader.report("missing_input", node.id, _field(node, name), message)
     if reader.problems:
         raise InvalidGraph(reader.problems)
+
+
+def _conditional(nodes: Nodes) -> set[str]:
+    """The nodes that have a condition, on themselves or above them."""
+    children: dict[str, list[str]] = {}
+    for id, node in nodes.items():
+        for parent in node.parents:
+            children.setdefault(parent, []).append(id)
+    pending = [id for id, node in nodes.items() if any(rule.name == PREDICATE for rule in node.rules)]
+    for id in pending:
+        pending.extend(children.pop(id, ()))
+    return set(pending)

@@ -1,8 +1,8 @@
-"""Which nodes are broken beyond forgiving. On an unfinished run, only those for which that is already certain."""
+"""Which nodes are broken beyond forgiving. On an unfinished run, only those that are certain to be."""
 
 import contextlib
 
-from perdure.graph.conditions import Comparison, Ending, Leaf, compare, could_be, leaves
+from perdure.graph.conditions import Comparison, Ending, Leaf, compare, could_be, signed_leaves
 from perdure.graph.errors import BadValue
 from perdure.graph.plan import ALL_SUCCESS, ALL_TERMINAL, ANY_SUCCESS
 from perdure.graph.state import Group, Node, State
@@ -88,54 +88,50 @@ class _Judge:
 
     def _values_but_for_breaks(self, leaf: Leaf) -> set[bool]:
         node = self.state.nodes[leaf.node]
-        if node not in self.broken:
-            return self._values(leaf) if node.state in ENDED else set()
-        if isinstance(leaf, Comparison):
-            return EITHER
-        return self._values(leaf) | {leaf.field == "state" and SUCCEEDED in leaf.among}
+        return self._sure_values(leaf) | (_on_success(leaf) if node in self.broken else set())
 
-    def _needs(self, group: Group, parent: Node) -> bool:
-        """Whether the group's node needs this parent to succeed."""
+    def _needs(self, group: Group, parent: Node) -> bool | None:
+        """Whether the group's node needs this parent to succeed; None while that is open."""
         rule = group.rule
         if rule.when is None:
             return rule.name != ALL_TERMINAL
-        if self._can_hold(group) and self._settled(group):
+        helped = [
+            wanted not in self._values(leaf)
+            for leaf, wanted in signed_leaves(rule.when)
+            if leaf.node == parent.id and wanted in _on_success(leaf)
+            if parent.state not in ENDED or wanted not in self._values(leaf)
+        ]
+        if not helped or could_be(rule.when, True, self._sure_values):
             return False
-        return parent.id in rule.compared or any(
-            isinstance(leaf, Ending) and leaf.node == parent.id and self._needs_success(group, leaf)
-            for leaf in leaves(rule.when)
-        )
+        return True if any(helped) and not self._can_hold(group) else None
 
-    def _needs_success(self, group: Group, leaf: Ending) -> bool:
-        return self._values(leaf) != {leaf.field == "state" and SUCCEEDED in leaf.among} and self._would_hold(
-            group
-        )
-
-    def _settled(self, group: Group) -> bool:
-        return all(node.state in ENDED for node in self._parents(group))
+    def _sure_values(self, leaf: Leaf) -> set[bool]:
+        return self._values(leaf) if self.state.nodes[leaf.node].state in ENDED else set()
 
     def absorbed(self, start: Node) -> bool:
-        """Whether the node is needed, and every path that needs it reaches an ANY_SUCCESS that holds or still can."""
+        """Whether it is needed, and each path that needs it reaches an ANY_SUCCESS that can hold."""
         known = self._absorbed
-        pending: list[tuple[Node, list[Group] | None]] = [(start, None)]
+        pending: list[tuple[Node, dict[Group, bool | None] | None]] = [(start, None)]
         while pending:
             node, needers = pending.pop()
             if node in known:
                 continue
             if needers is None:
-                needers = [group for group in node.dependants if self._needs(group, node)]
+                needs = ((group, self._needs(group, node)) for group in node.dependants)
+                needers = {group: need for group, need in needs if need is not False}
                 pending.append((node, needers))
                 pending.extend((group.node, None) for group in needers if not self._caught(group))
                 continue
-            paths = [self._caught(group) or known[group.node] for group in needers]
-            # A condition that may yet hold without this node is no sure obstacle.
-            sure = (group.rule.when is None or not self._can_hold(group) for group in needers)
-            known[node] = any(paths) and all(
-                ok or not is_sure for ok, is_sure in zip(paths, sure, strict=True)
-            )
+            paths = {group: self._caught(group) or known[group.node] for group in needers}
+            known[node] = any(paths.values()) and all(paths[group] for group in paths if needers[group])
         return known[start]
 
     def _caught(self, group: Group) -> bool:
         if group not in self._alive:
             self._alive[group] = group.rule.name == ANY_SUCCESS and self._can_hold(group)
         return self._alive[group]
+
+
+def _on_success(leaf: Leaf) -> set[bool]:
+    """The values that a leaf might take if its node succeeded."""
+    return EITHER if isinstance(leaf, Comparison) else {leaf.field == "state" and SUCCEEDED in leaf.among}

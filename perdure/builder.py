@@ -59,7 +59,7 @@ class Condition(_Logic):
 
 
 class Reference(_Logic):
-    """A node's result, the run's input (if `id` is None), or a part of either. As a condition, it must be true."""
+    """A node's result, the run's input (`id` is None), or a part of one. As a condition: is it true?"""
 
     __slots__ = ("id", "path")
 
@@ -175,6 +175,8 @@ def outcomes(*nodes: Reference | str) -> Several:
 
 
 def at_least(count: int, *conditions: Condition | Reference) -> Condition:
+    if not all(isinstance(condition, _Logic) for condition in conditions):
+        raise UsageError("at_least takes conditions; to pass a list of them, unpack it with *")
     return Condition({"at_least": count, "of": [condition._condition() for condition in conditions]})
 
 
@@ -289,7 +291,11 @@ def _input(action: Action[..., Any] | str, name: str | None, value: Any, groups:
 
 
 def _holds_reference(value: object) -> bool:
-    parts = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    )
-    return any(isinstance(part, _Logic | Several) for part in parts)
+    pending, seen = [value], set()
+    for part in pending:
+        if isinstance(part, _Logic | Several):
+            return True
+        if isinstance(part, dict | list | tuple) and id(part) not in seen:
+            seen.add(id(part))
+            pending.extend(part.values() if isinstance(part, dict) else part)
+    return False
