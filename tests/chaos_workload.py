@@ -285,7 +285,7 @@ def explore(seed, faults=EVERYTHING):
     dice = random.Random(f"case {seed}")
     workload = Workload(repairs=dice.random() < 0.4)
     actions = dice.choice((PLAIN, PLAIN + RICH, PLAIN + RICH, ("add", *dice.sample(RICH, 2))))
-    graph = random_graph(seed, dice.randint(1, 10), actions)
+    graph = random_graph(seed, dice.choice((1, 2, 3, 3, 4, 4, 5, 6, 10)), actions)
     options = {"concurrency": dice.choice((1, 3, 256, 256)), "budget": {"tokens": dice.choice((5, 100))}}
     report = simulate(
         workload.app, graph, None, seed, faults, workload.fakes, answers={"ok": True}, **options

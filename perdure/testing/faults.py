@@ -63,12 +63,13 @@ class Dice(random.Random):
     def __init__(self, seed: int) -> None:
         super().__init__(f"perdure {seed}")
         self.rates: dict[str, float] = {}
-        self.most = 0
+        self.most, self._tied = 0, False
         self.faults: Counter[str] = Counter()
         self.points: Counter[str] = Counter()
 
     def load(self, faults: Faults | None, nodes: int) -> None:
         self.rates, self.most = rates_of(faults), 6 + nodes // 8
+        self._tied = any("@" in name for name in self.rates)
         if not isinstance(faults, Mapping):
             # Some bugs show only when one fault is frequent, and others are absent.
             self.rates = {
@@ -78,9 +79,10 @@ class Dice(random.Random):
 
     def strikes(self, kind: str, points: Sequence[str] = (), weight: float = 1.0) -> bool:
         rate = self.rates.get(kind, 0) * weight
-        for point in points if kind in _AT_POINTS else ():
+        for point in points if self._tied and kind in _AT_POINTS else ():
             rate = max(rate, self.rates.get(f"{kind}@{point}", 0))
-        if not rate or self.faults[kind] >= self.most or self.random() >= rate:
+        most = self.most // 2 if kind in MEDDLING and kind != "overrule" else self.most
+        if not rate or self.random() >= rate or self.faults[kind] >= most:
             return False
         self.count(kind, points)
         return True

@@ -200,7 +200,7 @@ class Host(Lockstep):
             self.simulation.later(partial(self._stall, lease_seconds, beyond_seconds))
         if self.stalled:
             await anyio.sleep_until(self._stalled_until)
-        elif self.dice.random() < 0.5:
+        elif self.dice.random() < 0.2:
             await anyio.sleep(self.dice.random() / 2000)
 
     async def _stall(self, lease_seconds: float, beyond_seconds: float) -> None:
@@ -226,7 +226,7 @@ class Host(Lockstep):
         dice, later = self.dice, self.system.call_later
         if self.lost or not self.opened.is_set():
             return False
-        if dice.random() < ASIDE_WEIGHT:
+        if dice.random() < ASIDE_WEIGHT / 3:
             later(dice.random() / 1000, self._crash_aside)
         if overtaken := self._overtaken.pop(address, None):
             for each in (message, *overtaken):

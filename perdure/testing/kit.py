@@ -23,9 +23,10 @@ def simulate(
 ) -> Report:
     """Run a graph in virtual time, with every choice drawn from the seed, and check the guarantees.
 
-    `faults` names the faults, or maps each to its chance; by default they are those of FAULTS. `fakes` maps the
-    names of actions, tools and steps' functions to stand-ins; an effect without one raises UsageError.
-    `answers` maps the keys of questions to values. `options` are `budget`, `capabilities` and those of Runtime.
+    `faults` names the faults, or maps each to its chance; by default they are those of FAULTS.
+    `fakes` maps the names of actions, tools and steps' functions to stand-ins; an effect without one raises
+    UsageError. `answers` maps the keys of questions to values. `options` are `budget`, `capabilities` and
+    those of Runtime.
     """
     return Simulation(app, graph, input, seed, faults, fakes, answers, options).run()
 

@@ -1,4 +1,4 @@
-"""Threads for sync functions that take turns with the event loop, so that nothing ever runs at the same time."""
+"""Threads for sync functions that take turns with the event loop, so that no two things run at once."""
 
 import contextvars
 import threading

@@ -1,4 +1,4 @@
-"""The pytest plugin. It is loaded by every pytest run where Perdure is installed, so it does little up front."""
+"""The pytest plugin. Every pytest run loads it where Perdure is installed, so it does little up front."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The four dependency rules, written a second time: no counters and no memory, only a look at every parent."""
+"""The four dependency rules, written a second time: no counters, only a look at every parent."""
 
 from collections.abc import Callable
 from typing import Any

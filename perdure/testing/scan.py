@@ -3,6 +3,7 @@
 It shares the format of facts and of graph documents with the scheduler, and none of its logic.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from perdure.graph import facts as f
 from perdure.graph.document import Reader
 from perdure.graph.errors import StoreError, StoreUnavailable, quote
 from perdure.graph.limits import Limits
-from perdure.graph.plan import Definition, Rule, Spec
+from perdure.graph.plan import Definition, Plan, Rule, Spec
 from perdure.graph.values import Ref, decode
 from perdure.store.backend import Backend, RunInfo
 from perdure.testing import rules
@@ -28,6 +29,7 @@ ONE_WRITER = "one writer"
 DURABLE = "acknowledged is durable"
 
 PAGE = 1000
+REMEMBERED_BYTES = 100_000
 MOST_VIOLATIONS_PER_RUN = 100
 
 
@@ -188,7 +190,8 @@ class Scan:
                 self.generation += fact.state == "CANCELLED"
 
     def _define(self, document: Ref) -> None:
-        plan = Reader(Limits(id_characters=sys.maxsize)).graph(self.read(document))
+        data = document.text or self.backend.blobs([document.digest])[document.digest]
+        plan = _remembered_plan(data) if len(data) <= REMEMBERED_BYTES else _plan(data)
         for id, definition in plan.nodes.items():
             if id in self.nodes:
                 self._unlink(id)
@@ -224,6 +227,13 @@ class Scan:
             for child in map(self.nodes.__getitem__, self.children.get(id, ())):
                 if not child.begun:
                     child.verdicts = {}
+
+
+def _plan(data: str | bytes) -> Plan:
+    return Reader(Limits(id_characters=sys.maxsize)).graph(decode(data))
+
+
+_remembered_plan = functools.lru_cache(16)(_plan)  # many runs share a small graph
 
 
 def moved_items(values: dict[str, str], fact: f.Expanded) -> list[str]:

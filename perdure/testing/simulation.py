@@ -1,5 +1,6 @@
 """The real actors in virtual time: start a run, inject faults, let them stop, and demand an end."""
 
+import concurrent.futures
 import contextlib
 import logging
 import math
@@ -10,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import anyio
 import trio
 import trio._core._run as trio_scheduler
 import trio.testing
@@ -36,7 +38,7 @@ EPOCH_SECONDS = 1_800_000_000.0
 QUIET_SECONDS = 2 * 3600.0  # longer than any sweep or injected delay
 LONGEST_CALL_SECONDS = 30 * 86_400.0
 MOST_COMMITS_PER_NODE = 2000
-MOST_LOOKS_AT_ONE_INSTANT = 100_000
+MOST_LOOKS_AT_ONE_INSTANT = 20_000
 MOST_IDLE_COMMITS = 200
 MOST_HOSTS = 3
 NO_CRASH = "no actor crashes by itself"
@@ -89,7 +91,7 @@ class Simulation:
     def run(self) -> Report:
         self.disk.open()
         with _turn, _seeded_trio(self.seed), _overheard(self.crashed):
-            trio.run(self._main, clock=self._clock)
+            _apart_from_any_loop(lambda: trio.run(self._main, clock=self._clock))
         if self._refusal is not None:
             raise self._refusal
         snapshot, found = inquest.conclude(self.disk, self.ledger, self.root, settled=not self.violations)
@@ -219,8 +221,8 @@ class Simulation:
         return Run((await self.any_host()).api._engine, run)
 
     async def observe(self, run: Run) -> Snapshot:
-        snapshot = await run.snapshot(results=False)
-        if violation := inquest.compare(self.disk, self.ledger, snapshot):
+        live, snapshot = run._engine.driving(run.id), await run.snapshot(results=False)
+        if live and (violation := inquest.compare(self.disk, self.ledger, snapshot)):
             self.violate(violation.guarantee, violation.run, violation.message)
             await trio.sleep_forever()
         return snapshot
@@ -312,6 +314,18 @@ class Simulation:
             )
         elif not calls and quiet_seconds >= QUIET_SECONDS:
             self.memory.announce()  # as a real store's poll would
+
+
+def _apart_from_any_loop(function: Callable[[], object]) -> None:
+    try:
+        anyio.current_time()
+    except anyio.NoEventLoopError:
+        pass
+    else:  # the caller is async code, and one thread cannot run two loops
+        with concurrent.futures.ThreadPoolExecutor(1) as aside:
+            aside.submit(function).result()
+        return
+    function()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Stands between the runtime and users' functions: swaps in fakes, injects faults, and notes what really ran."""
+"""Stands before users' functions: swaps in fakes, injects faults, and notes what really ran."""
 
 import contextlib
 import inspect
@@ -103,7 +103,8 @@ class Witness:
 
         async def in_loop(*arguments: Any, **keywords: Any) -> Any:
             with self._under_way(call):
-                await anyio.sleep(call.before_seconds)
+                if call.before_seconds:
+                    await anyio.sleep(call.before_seconds)
                 with self._calling(call, arguments, keywords):
                     result = function(*arguments, **keywords)
                     call.result = await result if inspect.isawaitable(result) else result
@@ -114,7 +115,8 @@ class Witness:
 
         def in_thread(*arguments: Any, **keywords: Any) -> Any:
             with self._under_way(call):
-                host.in_loop(lambda: anyio.sleep(call.before_seconds))
+                if call.before_seconds:
+                    host.in_loop(lambda: anyio.sleep(call.before_seconds))
                 with self._calling(call, arguments, keywords):
                     result = function(*arguments, **keywords)
                     call.result = host.in_loop(lambda: result) if inspect.isawaitable(result) else result
