@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -20,6 +20,9 @@ from perdure.graph.states import RunState
 from perdure.handle import Run
 from perdure.store.backend import RunInfo
 from perdure.store.drivers import Location
+
+if TYPE_CHECKING:
+    from perdure.testing.scan import Violation
 
 
 def default_store() -> str:
@@ -110,11 +113,11 @@ class Client:
         cursor = before.uid if isinstance(before, RunInfo) else before
         return await self._engine.store.call(lambda backend: backend.runs(wanted, cursor, max(limit, 0)))
 
-    async def check(self) -> Any:
+    async def check(self) -> builtins.list["Violation"]:
         """Replay every run, and list what breaks a guarantee. It is empty for a sound store."""
         return await upkeep.check(self._engine)
 
-    async def shadow(self) -> Any:
+    async def shadow(self) -> builtins.list["Violation"]:
         """Replay every run through a second, independent scheduler, and list where the two differ."""
         return await upkeep.shadow(self._engine)
 

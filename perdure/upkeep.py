@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from perdure.actors.engine import Engine
 from perdure.actors.lease import branch_at
@@ -18,6 +18,9 @@ from perdure.store.actor import patiently
 from perdure.store.backend import Backend
 from perdure.store.backup import back_up
 
+if TYPE_CHECKING:
+    from perdure.testing.scan import Violation
+
 logger = logging.getLogger("perdure.store")
 
 T = TypeVar("T")
@@ -28,7 +31,7 @@ PRUNED_PER_COMMIT = 100
 class UnsoundStore(PerdureError):
     """The store stays frozen, because its check found `violations`."""
 
-    def __init__(self, violations: Sequence[Any]) -> None:
+    def __init__(self, violations: Sequence["Violation"]) -> None:
         super().__init__(violations)
         self.violations = list(violations)
 
@@ -58,13 +61,13 @@ async def _aside(engine: Engine, read: Callable[[Backend], T]) -> T:
     return await patiently(lambda: engine.world.in_thread(apart))
 
 
-async def check(engine: Engine) -> Any:
+async def check(engine: Engine) -> list["Violation"]:
     from perdure.testing.checker import check_store
 
     return await _aside(engine, check_store)
 
 
-async def shadow(engine: Engine) -> Any:
+async def shadow(engine: Engine) -> list["Violation"]:
     from perdure.testing.shadow import shadow_store
 
     return await _aside(engine, shadow_store)

@@ -124,6 +124,8 @@ class FileBackend(SQLite):
             raise StoreError(f"{self.name} is not a Perdure store; it was left as it is")
         if version > FORMAT_VERSION:
             raise self.too_new(version)
+        # Compiling this names a missing table before anything has been written.
+        probe.execute("SELECT 1 FROM runs, commits, blobs, blob_uses, owners, settings LIMIT 0")
         if self._scan and size <= SCANNED_BYTES:
             [(finding,)] = probe.execute("PRAGMA quick_check(1)")
             if finding != "ok":
@@ -188,7 +190,7 @@ class FileBackend(SQLite):
 
     def liveness(self, owner: str) -> Liveness:
         try:
-            with contextlib.closing(_connect(self._lock_file(owner), "ro", timeout=0)) as probe:
+            with contextlib.closing(_connect(self._lock_file(owner), "ro", wait=False)) as probe:
                 probe.execute("PRAGMA schema_version").fetchall()
         except sqlite3.Error:
             return Liveness.ALIVE if self._lock_file(owner).exists() else Liveness.DEAD
@@ -200,8 +202,9 @@ class FileBackend(SQLite):
             self._lock_file(owner).unlink()
 
 
-def _connect(path: Path, mode: str, timeout: float = BUSY_SECONDS) -> sqlite3.Connection:
+def _connect(path: Path, mode: str, wait: bool = True) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?mode={mode}"
+    timeout = BUSY_SECONDS if wait else 0
     return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
 
 

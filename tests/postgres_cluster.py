@@ -7,10 +7,12 @@ import glob
 import importlib.util
 import os
 import secrets
+import select
 import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -46,10 +48,14 @@ class Cluster:
     def crash(self):
         self._run("pg_ctl", "stop", "--wait", "--mode", "immediate")
 
-    def destroy(self):
-        with contextlib.suppress(subprocess.CalledProcessError):
-            self.crash()
-        shutil.rmtree(self.folder)
+    def destroy_at_exit(self):
+        """By another process, which sees its input close however this one ends."""
+        script = 'read line; "$0" stop --silent --mode immediate -D "$1/data"; rm -rf "$1"'
+        command = ["sh", "-c", script, self.programs / "pg_ctl", self.folder]
+        janitor = subprocess.Popen(
+            command, stdin=subprocess.PIPE, cwd="/", user=self.user, start_new_session=True
+        )
+        atexit.register(janitor.communicate, b"\n")
 
     def store(self, **options):
         """The URL of a store that nobody has used."""
@@ -71,6 +77,48 @@ class Cluster:
         return (self.folder / "log").read_text()
 
 
+class Proxy:
+    """Stands between a client and the cluster. It can hold all traffic, or lose a reply."""
+
+    def __init__(self, port):
+        self._target, self._server = port, socket.create_server(("127.0.0.1", 0))
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self.lose_reply_to, self.lost_replies = None, 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def reroute(self, url):
+        return url.replace(f":{self._target}/", f":{self._server.getsockname()[1]}/")
+
+    def close(self):
+        self.flowing.set()
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=[self._server.accept()[0]], daemon=True).start()
+
+    def _serve(self, client):
+        with (
+            contextlib.suppress(OSError),
+            client,
+            socket.create_connection(("127.0.0.1", self._target)) as server,
+        ):
+            doomed = False
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := (source := select.select([client, server], [], [])[0][0]).recv(1 << 16):
+                self.flowing.wait()
+                if source is server and doomed:
+                    self.lost_replies += 1
+                    return
+                if source is client and self.lose_reply_to and self.lose_reply_to in data:
+                    doomed, self.lose_reply_to = True, None
+                (server if source is client else client).sendall(data)
+
+
 @functools.cache
 def shared_cluster():
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
@@ -78,7 +126,7 @@ def shared_cluster():
         missing = pytest.fail if os.environ.get("PERDURE_REQUIRE_ALL") == "1" else pytest.skip
         missing("needs a Postgres server (Debian's postgresql) and the extra `postgres`")
     cluster = Cluster(Path(found).resolve().parent)
-    atexit.register(cluster.destroy)
+    cluster.destroy_at_exit()
     cluster.start()
     return cluster
 
