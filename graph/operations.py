@@ -29,6 +29,7 @@ class Draft(Mapping[str, Definition]):
         self.removed: dict[str, None] = {}
         self.rerun: dict[str, None] = {}
         self.stands_for: dict[str, list[str]] = {}  # a new node: those of the run that it replaces
+        self.gained: dict[str, set[str]] = {}  # a drafted node: the parents that it lacks in the run
         self._named_by: dict[str, dict[str, None]] = {}  # the drafted nodes that have gained it as a parent
 
     def __getitem__(self, id: str) -> Definition:
@@ -55,14 +56,11 @@ class Draft(Mapping[str, Definition]):
             if name in self and (name not in self.put or id in self[name].parents)
         ]
 
-    def gained(self, node: Definition) -> list[str]:
-        """The parents that a drafted node does not have in the run."""
-        old = self.state.nodes.get(node.id)
-        return sorted(set(node.parents).difference(old.definition.parents if old else ()))
-
     def _define(self, node: Definition) -> None:
+        old = self.state.nodes.get(node.id)
         self.put[node.id] = node
-        for parent in self.gained(node):
+        self.gained[node.id] = set(node.parents).difference(old.definition.parents if old else ())
+        for parent in self.gained[node.id]:
             self._named_by.setdefault(parent, {})[node.id] = None
 
     def carry_out(self, operations: Any) -> None:

@@ -182,7 +182,8 @@ def _validate(state: State, draft: Draft, catalogue: Catalogue, granted: Collect
     if not count:
         reader.problem("empty_graph", "ops", "the patch would leave no node")
     orphans = {node.id: node for id in draft.removed for node in draft.dependants(id)}
-    validation.check_parents(reader, {**orphans, **put}.values(), draft)
+    orphans |= {id: node for id, node in put.items() if not all(name in draft for name in draft.gained[id])}
+    validation.check_parents(reader, orphans.values(), draft)
     validation.check_output(reader, draft.output, draft)
     validation.check_cycles(reader, rewiring.suspects(state, draft), draft)
     if specs is None:

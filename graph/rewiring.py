@@ -20,13 +20,13 @@ def suspects(state: State, draft: Draft) -> list[str]:
     validation.check_cycles(trial, new, new)
     rewired, ancestors = [], set()
     for id, node in draft.put.items():
-        if id in new or not (gained := draft.gained(node)):
+        if id in new or not (gained := draft.gained[id]):
             continue
         through = new.keys() & gained
         through |= validation.ancestors(through, new)
         above = {*gained, *(parent for name in through for parent in new[name].parents)} - through
         old = state.nodes[id].definition.parents
-        above.difference_update(old)
+        above.difference_update(old if above else ())
         for lost in set(old).difference(node.parents) if above else ():
             above.difference_update(state.nodes[lost].definition.parents)
         if above:

@@ -102,7 +102,7 @@ class Bench:
             await self.enter(ctx.node_id)
             return receipt
 
-        self.work, self.charge = work, charge
+        self.work, self.charge, self.refund = work, charge, refund
 
     async def enter(self, name):
         self.calls[name] += 1

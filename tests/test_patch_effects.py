@@ -1,5 +1,6 @@
 """No patch repeats a performed effect unasked: reuse, compensate and repeat."""
 
+import anyio
 import pytest
 from patch_kit import Bench, add, facts, graph, node, patch, remove, replace, rerun, until, update
 
@@ -172,6 +173,26 @@ async def test_an_effect_in_flight_goes_to_a_person(bench, runtime, effects, hap
     await run.resolve(effect.node, "resume", performed={"charge": happened})
     assert (await run.wait()).state == "SUCCEEDED"
     assert bench.log == log.split()
+
+
+@pytest.mark.parametrize(("effects", "log"), [("reuse", "fee"), ("compensate", "fee -fee fee")])
+async def test_a_call_that_finishes_after_the_patch_needs_no_person(bench, runtime, effects, log):
+    @bench.app.action
+    async def stubborn(ctx: perdure.Context):
+        return await ctx.effect("charge", bench.charge, "fee")
+
+    async def charge(what):  # like a thread, it cannot be cancelled
+        with anyio.CancelScope(shield=True):
+            return await original(what)
+
+    original, bench.charge = bench.charge, bench.app.tool(name="slow", undo=bench.refund)(charge)
+    bench.hold("charge fee")
+    run = await runtime.start(graph(node("p", action="stubborn")))
+    await bench.entered["charge fee"].wait()
+    await run.rollback("p", effects=effects)
+    await run.snapshot()
+    bench.release("charge fee")
+    assert ((await run.wait()).state, bench.log) == ("SUCCEEDED", log.split())
 
 
 @pytest.mark.parametrize(("effects", "log"), [("reuse", "fee"), ("compensate", "fee -fee fee")])
