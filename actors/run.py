@@ -191,6 +191,8 @@ class RunActor(Actor):
             self._once_saved.append((state.head, attempt.cancel))
         if state.nodes.get(node.id) is not node or state.frozen:
             return
+        if attempt is not None and node.state is PENDING and not node.attempt and node.work is not None:
+            return  # its displaced body may yet bring a receipt; it is looked at again once that has gone
         before = node.version
         scheduling.advance(state, node)
         if node.version != before:
