@@ -28,7 +28,7 @@ COUNTS = (
     *("refused_for_input", "refused_for_budget", "needs_recovery", "migration_required"),
     *("revisions", "nodes_reused", "nodes_rerun"),
     *("found_by_sweep", "duplicates_folded", "projection_drift", "replays", "adoptions", "conflicts"),
-    *("crashes", "restarts", "stalls", "dead_letters", "commits", "appends", "store_retries"),
+    *("crashes", "restarts", "stalls", "dead_letters", "commits", "appends", "store_retries", "lost_leases"),
 )
 # By the node's reason. Any other is a fault of the body, or of what it called.
 FAILURE_CLASSES = {

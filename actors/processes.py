@@ -58,6 +58,7 @@ class Worker:
         if self._guard.returncode is None:  # until it is reaped, the group's number cannot be reused
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
+        self._process.kill()  # in case a body has taken it out of the group
         with anyio.CancelScope(shield=True):
             while self.alive or self._guard.poll() is None:
                 await anyio.sleep(0.002)

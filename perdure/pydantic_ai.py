@@ -1,6 +1,7 @@
 """A Pydantic AI agent inside an action: its model calls are steps, and its tools are effects or steps."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections import Counter
@@ -37,6 +38,9 @@ _RESPONSE = TypeAdapter(ModelResponse)
 _TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
 _VOLATILE = ("timestamp", "tool_call_id")  # made afresh each time that the body is entered
 _MARK = "(pydantic_ai)"  # the key of a stored tool outcome that is more than a plain value
+
+# An agent inside a tool is not run again once the tool is recorded, so its calls are numbered apart.
+_within: contextvars.ContextVar[str] = contextvars.ContextVar("perdure_tool", default="")
 
 
 class Durable(AbstractCapability[Any]):
@@ -81,6 +85,7 @@ class Durable(AbstractCapability[Any]):
     def _key(self, name: str, *content: Any) -> str:
         """Calls that differ in content get different keys, so their order does not matter."""
         name = f"{name} {digest(canonical(content))[:16]}" if content else name
+        name = _within.get() + name
         self._uses[name] += 1
         return f"{name} #{self._uses[name]}"
 
@@ -89,25 +94,30 @@ class Durable(AbstractCapability[Any]):
         # differently, the node must stop for a person, not send a second one.
         if name in self._writes:
             return await self._context.effect(self._key(name), self._writes[name], **arguments)
+        named = _plain(arguments)
+        key = self._key(name, named) if name in self._reads else self._key(name)
 
         async def recorded(**_: Any) -> Any:
+            token = _within.set(f"{key} / ")
             try:
                 value = await call()
             except (ModelRetry, ToolFailed) as error:
                 return {_MARK: "retry" if isinstance(error, ModelRetry) else "failed", "value": error.message}
             except ApprovalRequired:
                 return {_MARK: "approval"}
+            finally:
+                _within.reset(token)
             if isinstance(value, ToolReturn):
                 return {_MARK: "rich", "value": _TOOL_RETURN.dump_python(value, mode="json", by_alias=True)}
             plain = _plain(value)
             return {_MARK: "plain", "value": plain} if isinstance(plain, dict) and _MARK in plain else plain
 
-        recorded.__name__, plain = name, _plain(arguments)
+        recorded.__name__ = name
         if name in self._reads:
-            return _replay(await self._context.step(self._key(name, plain), recorded))
+            return _replay(await self._context.step(key, recorded))
         # `returns` is a parameter of ctx.effect itself.
-        plain = {"arguments": plain} if "returns" in plain else plain
-        return _replay(await self._context.effect(self._key(name), recorded, **plain))
+        named = {"arguments": named} if "returns" in named else named
+        return _replay(await self._context.effect(key, recorded, **named))
 
 
 def _plain(value: Any) -> Any:

@@ -52,9 +52,16 @@ def stories(*loops):
     ray.init(address="local", **NODE)
     assert perdure.run(graph, app=app, id="main", store="runs.db") != os.getpid()
     for index, story in enumerate(module.STORIES):
-        for loop in loops if len(loops) > 1 else [("asyncio", "trio")[index % 2]]:
+        for loop in loops or [("asyncio", "trio")[index % 2]]:
             anyio.run(story, "ray", Path(tempfile.mkdtemp()), backend=loop)
         print("passed:", story.__name__, flush=True)
+
+    if loops:
+        address = ray.get_runtime_context().gcs_address
+        with subprocess.Popen([sys.executable, __file__, "doomed_host", address]) as host:
+            body, _ = anyio.run(module.noted, Path("pids"))
+            host.kill()
+        anyio.run(module.until, lambda: not module.running(body))
 
     async def disconnected():
         async with perdure.Runtime("runs.db", app) as runtime:
@@ -63,6 +70,15 @@ def stories(*loops):
 
     anyio.run(disconnected)
     assert not ray.is_initialized()
+
+
+def doomed_host(address):
+    import ray
+
+    ray.init(address=address)
+    module, app = load_stories(), perdure.App()
+    graph = module.one(app.action(module.spin, executor="ray"), path=str(Path.cwd() / "pids"))
+    perdure.run(graph, app=app, id="doomed", store="doomed.db")
 
 
 def two_nodes(path):
@@ -120,4 +136,4 @@ def two_nodes(path):
 
 if __name__ == "__main__":
     check_sealed()
-    {"stories": stories, "two_nodes": two_nodes}[sys.argv[1]](*sys.argv[2:])
+    {"stories": stories, "doomed_host": doomed_host, "two_nodes": two_nodes}[sys.argv[1]](*sys.argv[2:])

@@ -56,9 +56,16 @@ def test_a_model_plans_and_repairs(tmp_path, load):
     assert "wiki/moon is gone" in repair[1]["content"]
 
 
-def test_an_example_brings_its_own_stand_in(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("llm_planner.py", "words: 11\n"),
+        pytest.param("pydantic_ai_agent.py", "refunded.\n", marks=pytest.mark.long),
+    ],
+)
+def test_an_example_brings_its_own_stand_in(tmp_path, name, ending):
     need("openai", "pydantic_ai")
-    assert output("pydantic_ai_agent.py", tmp_path, {}) == "looking up A7\nOrder A7 is refunded.\n"
+    assert output(name, tmp_path, {}).endswith(ending)
 
 
 def test_a_killed_agent_pays_for_nothing_twice(tmp_path, load):

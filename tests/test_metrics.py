@@ -184,7 +184,7 @@ async def test_news_that_is_lost_or_doubled(store, app, name):
         await heard[id].wait()
 
     def intercept(address, message):
-        if isinstance(address._actor, GroupActor):
+        if isinstance(address._actor, GroupActor) and not heard["c"].is_set():
             heard["c"].set()
             if name == "found_by_sweep":
                 return True
@@ -258,6 +258,13 @@ async def test_a_locked_store_fills_the_mailbox_and_then_a_batch(store, app, mon
             await until(runtime, "store_retries")
         figures = await until(runtime, "succeeded", 10)
     assert figures["batch_size"] == figures["appends"] / figures["commits"] > 1
+
+
+async def test_a_lease_that_the_store_reports_lost(store, app, monkeypatch):
+    async with perdure.Runtime(store, app) as runtime:
+        answers = iter([True])
+        monkeypatch.setattr(runtime._engine.store.backend, "lapsed", lambda: next(answers, False))
+        assert (await until(runtime, "lost_leases"))["lost_leases"] == 1
 
 
 async def test_log_records_say_where_and_never_what(store, app, caplog):

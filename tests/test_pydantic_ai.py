@@ -9,7 +9,7 @@ import perdure
 
 need("pydantic_ai")
 
-from pydantic_ai import Agent, BinaryContent, ModelRetry, ToolReturn  # noqa: E402
+from pydantic_ai import Agent, BinaryContent, ModelRetry, RunContext, ToolReturn  # noqa: E402
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart  # noqa: E402
 from pydantic_ai.models.function import FunctionModel  # noqa: E402
 
@@ -190,3 +190,29 @@ async def test_a_streamed_response_is_recorded(app, store):
 
     assert (await finish(app, store)).nodes["agent"].result == "one two"
     assert len(paid) == 1
+
+
+async def test_an_agent_inside_a_tool_does_not_shift_the_keys_of_its_caller(app, store):
+    outer, _ = scripted([("delegate", {})], [("send", {"text": "outer"})])
+    inner, paid = scripted([("send", {"text": "inner"})])
+    sent = []
+
+    @outer.tool_plain
+    @inner.tool_plain
+    def send(text: str):
+        sent.append(text)
+
+    @outer.tool
+    async def delegate(run: RunContext):
+        return (await inner.run("go", capabilities=[run.deps])).output
+
+    @app.action
+    async def body(ctx: perdure.Context):
+        durable = Durable(ctx)
+        result = await outer.run("go", deps=durable, capabilities=[durable])
+        await ctx.sleep("again", 0)
+        return result.output
+
+    snapshot = await finish(app, store)
+    assert snapshot.nodes["agent"].result == "done", snapshot.checklist()
+    assert (sent, len(paid)) == (["inner", "outer"], 2)

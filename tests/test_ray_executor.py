@@ -37,7 +37,10 @@ def host(*arguments):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "loops",
-    [pytest.param([], id="in turn"), pytest.param(["asyncio", "trio"], id="both", marks=pytest.mark.long)],
+    [
+        pytest.param([], id="in turn"),
+        pytest.param(["asyncio", "trio"], id="both, and a killed host", marks=pytest.mark.long),
+    ],
 )
 def test_stories(loops):
     said = host("stories", *loops)
@@ -50,5 +53,4 @@ def test_stories(loops):
 @pytest.mark.timeout(300)
 def test_a_real_graph_survives_the_death_of_one_of_two_nodes(data):
     said = host("two_nodes", data / "workflows" / "rnaseq.json")
-    print(said)
     assert "passed:" in said
