@@ -73,5 +73,6 @@ class Registry:
             parameter = signature.parameters[name]
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 hint = annotation(tool.function, parameter.annotation)
-                bound.arguments[name] = self.codecs.of(hint).load(value, name)
+                if not (isinstance(hint, type) and issubclass(hint, ContextBase)):
+                    bound.arguments[name] = self.codecs.of(hint).load(value, name)
         return bound.args, bound.kwargs

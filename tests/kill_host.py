@@ -5,6 +5,7 @@ A child works in the folder that it is given, and all that it does to the outsid
 """
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -190,26 +191,24 @@ async def slow_but_steady(ctx: Context) -> None:
         die()
 
 
-@app.tool(reconcile=lambda: look_up("push"))
-def push() -> str:
-    """Its command kills the host, and goes on once the test lets it."""
+def push(ctx: SyncContext) -> str:
+    """Its first command kills the host, and goes on once the test lets it."""
     wait = f"touch ../died; kill -9 {os.getpid()}; until [ -e ../go ]; do sleep 0.01; done"
-    CONTEXTS[-1].workspace.run_sync(
-        f"[ -e ../died ] || {{ {wait}; }}; printf 'push\\tpushed\\n' >> ../ledger"
-    )
+    ctx.workspace.run_sync(f"[ -e ../died ] || {{ {wait}; }}; printf 'push\\tpushed\\n' >> ../ledger")
     return "pushed"
 
 
-CONTEXTS = []
+def pushing(name, known, **options):
+    tool = app.tool(functools.partial(push), name=name, **known)
+
+    @app.action(name=name, **options)
+    def action(ctx: SyncContext) -> str:
+        return ctx.effect("push", tool, ctx)
 
 
-def pushes(ctx: SyncContext) -> str:
-    CONTEXTS.append(ctx)
-    return ctx.effect("push", push)
-
-
-app.action(pushes, name="plain_push")
-app.action(pushes, name="execute_push", kind="execute", effect=False)
+pushing("keyed_push", {"idempotent": True})
+pushing("plain_push", {"reconcile": lambda ctx: look_up("push")})
+pushing("execute_push", {"reconcile": lambda ctx: look_up("push")}, kind="execute", effect=False)
 
 
 # Writers that contend

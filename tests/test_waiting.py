@@ -197,6 +197,7 @@ async def test_a_suspension_waits_for_the_calls_in_flight(app, store, parallel):
     async with started(store, app, agent) as run:
         await fact(run, "asked")
         await until(lambda: len(ran) == 2)
+        await anyio.sleep(0.03)  # time for a wrong suspension
         release.set()
         await answer(run, "yes")
         assert await output(run) == ["yes", "e", "s"]

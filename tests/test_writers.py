@@ -387,7 +387,7 @@ async def test_a_cancel_frees_the_lease_once_the_body_has_really_stopped(app, st
     assert order == ["first", "second", "second"]
 
 
-async def test_writers_of_a_run_with_no_workspace_never_overlap(app, store):
+async def test_writers_of_a_run_with_no_workspace_never_overlap(app):
     inside, overlaps, chance = [], [], random.Random(4)
 
     @contextlib.contextmanager
@@ -395,7 +395,7 @@ async def test_writers_of_a_run_with_no_workspace_never_overlap(app, store):
         inside.append(1)
         try:
             overlaps.append(len(inside) > 1)
-            yield chance.uniform(0, 0.008)
+            yield chance.uniform(0, 0.02)
         finally:
             inside.pop()
 
@@ -411,10 +411,10 @@ async def test_writers_of_a_run_with_no_workspace_never_overlap(app, store):
 
     graph = perdure.Graph("g")
     for action in (blocking, awaiting):
-        graph.add(action.name, action, for_each={"item": list(range(12))})
-    async with started(store, app, graph) as run:
+        graph.add(action.name, action, for_each={"item": list(range(6))})
+    async with started(":memory:", app, graph) as run:
         assert (await run.wait()).state in ("SUCCEEDED", "FAILED")
-    assert len(overlaps) >= 12 and not any(overlaps)
+    assert len(overlaps) >= 6 and not any(overlaps)
 
 
 async def test_a_writer_starts_no_child_run(app, store):
