@@ -1,5 +1,6 @@
 """The page's server: who may ask, what it answers, and `serve` as a process."""
 
+import itertools
 import json
 import signal
 import socket
@@ -39,33 +40,32 @@ def get(http, path, **parameters):
     return response.json()
 
 
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"X-Perdure-Token": ""}, 401),
-        ({"X-Perdure-Token": TOKEN[:-1]}, 401),
-        ({"X-Perdure-Token": "é".encode()}, 401),
-        ({"X-Perdure-Token": "", "Cookie": f"token={TOKEN}"}, 401),
-        ({"Origin": "http://elsewhere.example"}, 403),
-        ({"Origin": "http://127.0.0.1:1"}, 403),
-        ({"Origin": "null"}, 403),
-        ({"Sec-Fetch-Site": "same-site"}, 403),
-        ({"Host": "elsewhere.example", "Origin": "http://elsewhere.example"}, 403),
-        ({"Host": "localhost.elsewhere.example"}, 403),
-    ],
-)
-def test_a_stranger_reads_and_changes_nothing_on_any_route(site, http, headers, status):
+STRANGERS = [
+    ({"X-Perdure-Token": ""}, 401),
+    ({"X-Perdure-Token": TOKEN[:-1]}, 401),
+    ({"X-Perdure-Token": "é".encode()}, 401),
+    ({"X-Perdure-Token": "", "Cookie": f"token={TOKEN}"}, 401),
+    ({"Origin": "http://elsewhere.example"}, 403),
+    ({"Origin": "http://127.0.0.1:1"}, 403),
+    ({"Origin": "null"}, 403),
+    ({"Sec-Fetch-Site": "same-site"}, 403),
+    ({"Host": "elsewhere.example", "Origin": "http://elsewhere.example"}, 403),
+    ({"Host": "localhost.elsewhere.example"}, 403),
+]
+
+
+def test_a_stranger_reads_and_changes_nothing_on_any_route(site, http):
     from perdure.ui import api
 
     run = site.settled("private", node("a", "ask", prompt="private"))
     before = site.history(run)
     routes = api.routes(site.runtime)
     assert len(routes) > 10
-    for route in routes:
+    for route, (headers, status) in itertools.product(routes, STRANGERS):
         method = "POST" if "POST" in route.methods else "GET"
         given = {"run": "private"}
         response = http.request(method, route.path[1:], headers=headers, params=given, json=given)
-        assert (response.status_code, "private" in response.text) == (status, False), route.path
+        assert (response.status_code, "private" in response.text) == (status, False), (route.path, headers)
     assert site.history(run) == before
     assert http.post("cancel", json={"run": "private"}, headers={"Origin": site.origin}).status_code == 200
     assert site.call(run.snapshot).state == "CANCELLED"

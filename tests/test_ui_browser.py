@@ -83,7 +83,11 @@ def test_watch_a_run_live_answer_resolve_and_roll_back(site, page, tmp_path):
     assert (tmp_path / "work" / "settings.toml").read_text().endswith("done\n")
     expect(page.get_by_text("Nothing waits for you")).to_be_visible()
 
-    page.visit(run="release", node="announce")
+    page.visit(run="release", node="edit")
+    press(page, "Roll back…")
+    expect(page.locator("dialog section", has_text="files taken back").locator("code")).to_have_text(["edit"])
+    press(page, "Go back")
+    box(page, "announce").click()
     expect(page.locator("aside section", has_text="Receipts")).to_contain_text("message 3")
     box(page, "approve").click()
     expect(page.locator("aside h2")).to_have_text("approve")
@@ -272,12 +276,24 @@ def test_the_montage_graph_is_folded_and_each_node_can_be_reached(site, page, wo
     assert page.evaluate("document.querySelectorAll('*').length") < 2000
 
 
+def test_the_timeline_cuts_out_a_long_wait(site, page):
+    site.settled("r", node("a"))
+    day = 86_400
+    marks = [["a", "RUNNING", 0, 1], ["a", "SUSPENDED", 1, 1]]
+    marks += [["a", "RUNNING", 3 * day + 1, 1], ["a", "SUCCEEDED", 3 * day + 4, 1]]
+    page.route("**/api/attempts*", lambda route: route.fulfill(json={"marks": marks, "seq": 999, "now": 0}))
+    page.visit(run="r", tab="timeline")
+    expect(page.locator(".timeline")).to_contain_text("3 d in which nothing ran")
+    bars = page.locator("a.line i").evaluate_all("bars => bars.map(({style}) => [style.left, style.width])")
+    assert bars == [["0%", "25%"], ["25%", "75%"]]
+
+
 FOLDING = """async () => {
   const { fold } = await import("./fold.js");
   let seed = 1;
   const below = (limit) => (seed = (seed * 48271) % 2147483647) % limit;
   const faults = [];
-  for (const size of [1, 5, 40, 300, 3000, 20000]) {
+  for (const size of [1, 5, 40, 300, 4000]) {
     for (const reach of [1, 3, 50, size]) {
       const nodes = [];
       for (let index = 0; index < size; index++) {

@@ -92,11 +92,9 @@ async def preview(client: Client, asked: Revise) -> dict[str, Any]:
         change, refusal = await run.patch(document, asked.effects, dry_run=True), None
     except EffectsInTheWay as error:
         change, refusal = await run.patch(document, dry_run=True), str(error)
+    lists = ("added", "removed", "rerun", "cancelled", "performed_again", "taken_back")
     return {
-        **{
-            name: getattr(change, name)
-            for name in ("added", "removed", "rerun", "cancelled", "performed_again")
-        },
+        **{name: getattr(change, name) for name in lists},
         "kept": len(change.kept),
         "refusal": refusal,
         "seen": Seen(change.revision, change.generation, change.effects, shown(document["ops"])),

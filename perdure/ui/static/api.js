@@ -45,7 +45,7 @@ export async function poll(step, seconds, signal, report) {
   };
   addEventListener("refresh", hurry, { signal });
   document.addEventListener("visibilitychange", hurry, { signal });
-  for (due = true; !signal.aborted; ) {
+  for (due = true; !signal.aborted;) {
     const started = performance.now();
     if (due || !document.hidden) {
       due = false;

@@ -12,7 +12,7 @@ function layersOf(nodes) {
   const missing = new Map(nodes.map((node) => [node, node.parents.length]));
   for (const node of nodes) for (const parent of node.parents) children.get(parent).push(node);
   const layers = [];
-  for (let layer = nodes.filter((node) => !node.parents.length); layer.length; ) {
+  for (let layer = nodes.filter((node) => !node.parents.length); layer.length;) {
     layers.push(layer);
     const next = [];
     for (const child of layer.flatMap((node) => children.get(node))) {
@@ -44,7 +44,9 @@ function title(members) {
 }
 
 function attempt(layers, widest, band) {
-  const boxes = [], boxOf = new Map(), edges = new Map();
+  const boxes = [],
+    boxOf = new Map(),
+    edges = new Map();
   for (let rank = 0; rank * band < layers.length; rank++) {
     for (const members of split(layers.slice(rank * band, (rank + 1) * band).flat(), widest)) {
       const box = { index: boxes.length, rank, members, title: title(members) };

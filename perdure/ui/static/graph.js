@@ -20,7 +20,12 @@ function svg(tag, attributes, ...children) {
 function arrange({ boxes, edges }, room) {
   const [wide, tall] = [true, false].map((across) => {
     const graph = new Graph().setGraph({
-      rankdir: across ? "LR" : "TB", nodesep: 22, edgesep: 8, ranksep: across ? 48 : 42, marginx: 24, marginy: 24,
+      rankdir: across ? "LR" : "TB",
+      nodesep: 22,
+      edgesep: 8,
+      ranksep: across ? 48 : 42,
+      marginx: 24,
+      marginy: 24,
     });
     for (const box of boxes) graph.setNode(`${box.index}`, { ...BOX });
     for (const [from, to] of edges) graph.setEdge(`${from}`, `${to}`, {});
@@ -33,14 +38,25 @@ function arrange({ boxes, edges }, room) {
 
 /** From the side of one box, through the layout's bends, to the side of the next. */
 function curve(graph, edge, across) {
-  const side = ({ x, y }, sign) => (across ? { x: x + (sign * BOX.width) / 2, y } : { x, y: y + (sign * BOX.height) / 2 });
-  const bends = graph.edge(edge).points.slice(1, -1).filter((_, index) => index % 2);
-  const points = [side(graph.node(edge.v), 1), ...bends.flatMap((bend) => [side(bend, -1), side(bend, 1)]), side(graph.node(edge.w), -1.12)];
-  return points.map(({ x, y }, index) => {
-    if (!index) return `M${x} ${y}`;
-    const last = points[index - 1], [midX, midY] = [(last.x + x) / 2, (last.y + y) / 2];
-    return across ? `C${midX} ${last.y} ${midX} ${y} ${x} ${y}` : `C${last.x} ${midY} ${x} ${midY} ${x} ${y}`;
-  }).join("");
+  const side = ({ x, y }, sign) =>
+    across ? { x: x + (sign * BOX.width) / 2, y } : { x, y: y + (sign * BOX.height) / 2 };
+  const bends = graph
+    .edge(edge)
+    .points.slice(1, -1)
+    .filter((_, index) => index % 2);
+  const points = [
+    side(graph.node(edge.v), 1),
+    ...bends.flatMap((bend) => [side(bend, -1), side(bend, 1)]),
+    side(graph.node(edge.w), -1.12),
+  ];
+  return points
+    .map(({ x, y }, index) => {
+      if (!index) return `M${x} ${y}`;
+      const last = points[index - 1],
+        [midX, midY] = [(last.x + x) / 2, (last.y + y) / 2];
+      return across ? `C${midX} ${last.y} ${midX} ${y} ${x} ${y}` : `C${last.x} ${midY} ${x} ${midY} ${x} ${y}`;
+    })
+    .join("");
 }
 
 // A long dotted or slashed name is known by its last part.
@@ -49,7 +65,11 @@ const shorten = (text) => (text.length > 22 ? (text.match(/[^./]{4,}$/)?.[0] ?? 
 export function graphView(run) {
   const canvas = el(".canvas");
   const scroller = el(".scroller", { onpointermove: drag, onwheel: pinch }, canvas);
-  let shape, size, focus, lines = [], zoom = 1;
+  let shape,
+    size,
+    focus,
+    lines = [],
+    zoom = 1;
 
   function drag(event) {
     if (event.buttons === 1 && event.pointerType === "mouse") scroller.scrollBy(-event.movementX, -event.movementY);
@@ -65,22 +85,43 @@ export function graphView(run) {
     canvas.style.zoom = zoom *= factor;
     scroller.scrollTo(middle[0] * factor - scroller.clientWidth / 2, middle[1] * factor - scroller.clientHeight / 2);
   }
-  const fitting = () => Math.min(1.1, (scroller.clientWidth - 2) / size.width, (scroller.clientHeight - CONTROLS_PIXELS) / size.height);
+  const fitting = () =>
+    Math.min(1.1, (scroller.clientWidth - 2) / size.width, (scroller.clientHeight - CONTROLS_PIXELS) / size.height);
 
   function draw(picture) {
     const { graph, across } = arrange(picture, scroller.getBoundingClientRect());
     size = graph.graph();
-    lines = graph.edges().map((edge) => ({ edge, path: svg("path", { d: curve(graph, edge, across), "marker-end": "url(#arrow)" }) }));
-    const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 4, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" },
-      svg("polygon", { points: "0 0 8 4 0 8" }));
+    lines = graph
+      .edges()
+      .map((edge) => ({ edge, path: svg("path", { d: curve(graph, edge, across), "marker-end": "url(#arrow)" }) }));
+    const arrow = svg(
+      "marker",
+      {
+        id: "arrow",
+        viewBox: "0 0 8 8",
+        refX: 4,
+        refY: 4,
+        markerWidth: 7,
+        markerHeight: 7,
+        markerUnits: "userSpaceOnUse",
+        orient: "auto",
+      },
+      svg("polygon", { points: "0 0 8 4 0 8" }),
+    );
     const elements = picture.boxes.map(({ index }) => {
       const { x, y } = graph.node(`${index}`);
       return styled(el("a", { draggable: false }), {
-        left: `${x - BOX.width / 2}px`, top: `${y - BOX.height / 2}px`, width: `${BOX.width}px`, height: `${BOX.height}px`,
+        left: `${x - BOX.width / 2}px`,
+        top: `${y - BOX.height / 2}px`,
+        width: `${BOX.width}px`,
+        height: `${BOX.height}px`,
       });
     });
-    fill(styled(canvas, { width: `${size.width}px`, height: `${size.height}px` }),
-      svg("svg", { width: size.width, height: size.height }, arrow, ...lines.map(({ path }) => path)), elements);
+    fill(
+      styled(canvas, { width: `${size.width}px`, height: `${size.height}px` }),
+      svg("svg", { width: size.width, height: size.height }, arrow, ...lines.map(({ path }) => path)),
+      elements,
+    );
     // A picture that would be too small to read as a whole is fitted one way, and scrolls the other.
     const oneWay = 0.97 * Math.max(scroller.clientWidth / size.width, scroller.clientHeight / size.height);
     setZoom(fitting() >= 0.45 ? fitting() : Math.min(0.8, oneWay));
@@ -88,23 +129,39 @@ export function graphView(run) {
   }
 
   function paint(box, element, selected) {
-    const [node] = box.members, many = box.members.length > 1;
+    const [node] = box.members,
+      many = box.members.length > 1;
     const parts = many ? box.members : node.items;
-    const counts = tally(parts), state = many ? counts[0][0] : node.state;
+    const counts = tally(parts),
+      state = many ? counts[0][0] : node.state;
     element.className = `box ${state}${parts.length ? " many" : ""}${selected ? " selected" : ""}`;
     element.href = link(many ? { run, fold: node.id } : { run, node: node.id });
-    element.title = many ? counts.map(([each, number]) => `${number} ${words(each)}`).join(", ") : `${node.id} (${node.action})`;
+    element.title = many
+      ? counts.map(([each, number]) => `${number} ${words(each)}`).join(", ")
+      : `${node.id} (${node.action})`;
     const note = parts.length ? count(parts.length, many ? "node" : "item") : words(state);
     const reason = !parts.length && state === "WAITING" && node.reason;
     sync(element, [[box.title, note, reason, counts]], () =>
-      el("", el("b.tail", el("bdi", shorten(box.title))), el(".row", el("small", note, reason && ` · ${words(reason)}`), counts.length > 0 && bar(counts))));
+      el(
+        "",
+        el("b.tail", el("bdi", shorten(box.title))),
+        el(".row", el("small", note, reason && ` · ${words(reason)}`), counts.length > 0 && bar(counts)),
+      ),
+    );
   }
 
   const control = (label, ariaLabel, onclick) => el("button", { ariaLabel, onclick }, label);
   return {
-    element: el(".graph", scroller, el(".zoom",
-      control("−", "Zoom out", () => setZoom(zoom / 1.25)), control("+", "Zoom in", () => setZoom(zoom * 1.25)),
-      control("Fit", "Fit", () => setZoom(fitting())))),
+    element: el(
+      ".graph",
+      scroller,
+      el(
+        ".zoom",
+        control("−", "Zoom out", () => setZoom(zoom / 1.25)),
+        control("+", "Zoom in", () => setZoom(zoom * 1.25)),
+        control("Fit", "Fit", () => setZoom(fitting())),
+      ),
+    ),
     show(now, { node, fold: opened }) {
       now.picture ??= fold(now.nodes.filter((each) => !each.map));
       const { boxes } = now.picture;

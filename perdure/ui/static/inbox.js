@@ -9,10 +9,17 @@ import { empty, pill } from "./parts.js";
 const STEP_RUNS = 25;
 
 const group = ({ id, graph, state }) =>
-  el("section.group",
-    el("header.row", el("h2.id", el("a", { href: link({ run: id }) }, id)), el("span.muted.id.grow", graph),
-      el("span.state", pill(state)), cancelButton(id)),
-    el(".needs"));
+  el(
+    "section.group",
+    el(
+      "header.row",
+      el("h2.id", el("a", { href: link({ run: id }) }, id)),
+      el("span.muted.id.grow", graph),
+      el("span.state", pill(state)),
+      cancelButton(id),
+    ),
+    el(".needs"),
+  );
 
 export function inboxView() {
   const [groups, foot] = [el(".groups"), el("")];
@@ -26,7 +33,7 @@ export function inboxView() {
   async function gather() {
     const found = new Map();
     for (const state of ["WAITING", "RUNNING"]) {
-      for (let before; before !== null; ) {
+      for (let before; before !== null;) {
         if (found.size >= wanted) return [found, true];
         const page = await get("inbox", { state, before });
         for (const run of page.runs) found.set(run.id, run);
@@ -44,14 +51,21 @@ export function inboxView() {
       // Runs keep their places, so that nothing moves under the pointer as new ones come in.
       const shown = [...groups.children].map((element) => element.run).filter((id) => found.has(id));
       const runs = [...new Set([...shown, ...found.keys()])].map((id) => found.get(id));
-      sync(groups, runs, (run) => Object.assign(group(run), { run: run.id }), (run) => run.id);
+      sync(
+        groups,
+        runs,
+        (run) => Object.assign(group(run), { run: run.id }),
+        (run) => run.id,
+      );
       runs.forEach((run, index) => {
         sync(groups.children[index].querySelector(".state"), [run.state], pill);
         showNeeds(groups.children[index].lastChild, run.id, run.needs);
       });
-      sync(foot, cut || !runs.length ? [cut] : [], () => cut
-        ? el(".buttons", el("button", { onclick: more }, "Look for more"))
-        : empty("Nothing waits for you", "Questions, choices and recoveries appear here."));
+      sync(foot, cut || !runs.length ? [cut] : [], () =>
+        cut
+          ? el(".buttons", el("button", { onclick: more }, "Look for more"))
+          : empty("Nothing waits for you", "Questions, choices and recoveries appear here."),
+      );
     },
   };
 }

@@ -51,15 +51,29 @@ function lock() {
   if (!shown) return;
   leave();
   byId("waiting").hidden = true;
-  const token = el("input.grow", { type: "password", required: true, autocomplete: "off", ariaLabel: "Token", placeholder: "Token" });
+  const token = el("input.grow", {
+    type: "password",
+    required: true,
+    autocomplete: "off",
+    ariaLabel: "Token",
+    placeholder: "Token",
+  });
   async function unlock() {
     keepToken(token.value.split("token=").pop().trim());
     await get("runs", {});
     route();
   }
-  fill(main, el(".page.narrow",
-    empty("This page needs its token", "Open the whole address that “perdure ui” printed, or paste it here. Each start makes a new token."),
-    form(unlock, el(".row", token, el("button.primary", "Open")))));
+  fill(
+    main,
+    el(
+      ".page.narrow",
+      empty(
+        "This page needs its token",
+        "Open the whole address that “perdure ui” printed, or paste it here. Each start makes a new token.",
+      ),
+      form(unlock, el(".row", token, el("button.primary", "Open"))),
+    ),
+  );
 }
 
 addEventListener("hashchange", route);

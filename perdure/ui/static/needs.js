@@ -18,7 +18,8 @@ function question(run, { id, prompt, schema, deadline }) {
   const asked = [el("p.prompt", prompt), deadline && el("p.muted", `Answer by ${moment(deadline)}`)];
   if (listed?.every(exact)) {
     const choices = listed.map((value) =>
-      el(value === true ? "button.primary" : "button", { value: JSON.stringify(value) }, label(value)));
+      el(value === true ? "button.primary" : "button", { value: JSON.stringify(value) }, label(value)),
+    );
     return [asked, form(send, el(".row.wrap", choices))];
   }
   const text = schema.type === "string";
@@ -26,33 +27,62 @@ function question(run, { id, prompt, schema, deadline }) {
   const placeholder = text ? "Your answer" : numeric ? "A number" : 'JSON, such as "text", 3 or {"a": true}';
   const field = el(numeric ? "input" : "textarea", { placeholder, ariaLabel: "Answer", required: !text });
   const shape = !text && !numeric && Object.keys(schema).length > 0;
-  return [asked, shape && folded("Expected shape", code(JSON.stringify(schema, null, 2))),
-    form(() => send(text ? JSON.stringify(field.value) : field.value), field, el(".row", el("button.primary", "Answer")))];
+  return [
+    asked,
+    shape && folded("Expected shape", code(JSON.stringify(schema, null, 2))),
+    form(
+      () => send(text ? JSON.stringify(field.value) : field.value),
+      field,
+      el(".row", el("button.primary", "Answer")),
+    ),
+  ];
 }
 
 const choice = (run, { node, among }) => [
   el("p", "Several parents succeeded. Choose the one to go on with."),
-  form((parent) => command("choose", { run, node, parent }), among.map((parent) =>
-    el(".row.candidate", el("a.id.grow", { href: link({ run, node: parent }), title: "See its result" }, parent),
-      el("button", { value: parent, ariaLabel: `Choose ${parent}` }, "Choose")))),
+  form(
+    (parent) => command("choose", { run, node, parent }),
+    among.map((parent) =>
+      el(
+        ".row.candidate",
+        el("a.id.grow", { href: link({ run, node: parent }), title: "See its result" }, parent),
+        el("button", { value: parent, ariaLabel: `Choose ${parent}` }, "Choose"),
+      ),
+    ),
+  ),
 ];
 
 function budget(run, { message, budget: limits }) {
   const names = Object.keys(limits);
   const rows = (names.length ? names : [""]).map((name) => [
     el("input", { value: name, required: true, readOnly: Boolean(name), placeholder: "Name", ariaLabel: "Amount" }),
-    el("input", { type: "number", min: 0, step: "any", required: true, value: limits[name] ?? "", ariaLabel: `Limit of ${name}` }),
+    el("input", {
+      type: "number",
+      min: 0,
+      step: "any",
+      required: true,
+      value: limits[name] ?? "",
+      ariaLabel: `Limit of ${name}`,
+    }),
   ]);
   const raised = () => Object.fromEntries(rows.map(([name, limit]) => [name.value, limit.valueAsNumber]));
-  return [el("p", `It would overrun the budget: ${message.split("; to go on: ")[0].split("the budget: ").pop()}.`),
-    form(() => command("resume", { run, budget: raised() }),
-      rows.map((row) => el(".row", row)), el(".row", el("button.primary", "Set limits and resume")))];
+  return [
+    el("p", `It would overrun the budget: ${message.split("; to go on: ")[0].split("the budget: ").pop()}.`),
+    form(
+      () => command("resume", { run, budget: raised() }),
+      rows.map((row) => el(".row", row)),
+      el(".row", el("button.primary", "Set limits and resume")),
+    ),
+  ];
 }
 
 const recovery = (run, { node, reason }) => [
-  el("p", reason === "crash_loop"
-    ? "It was interrupted again and again, without progress."
-    : "It stopped part-way and may have changed something, so it will not run again until you decide."),
+  el(
+    "p",
+    reason === "crash_loop"
+      ? "It was interrupted again and again, without progress."
+      : "It stopped part-way and may have changed something, so it will not run again until you decide.",
+  ),
   opens("Review and resolve…", () => resolveDialog(run, node)),
 ];
 
@@ -61,8 +91,10 @@ const openEffect = (run, { node }) => [
   opens("Review and resolve…", () => resolveDialog(run, node)),
 ];
 
-const resumable = (run, { message }) =>
-  [el("p.prompt", message), form(() => command("resume", { run }), el(".row", el("button.primary", "Resume")))];
+const resumable = (run, { message }) => [
+  el("p.prompt", message),
+  form(() => command("resume", { run }), el(".row", el("button.primary", "Resume"))),
+];
 
 const other = (run, { message, remedy }) => [el("p.prompt", message), el("p.muted", "To go on:"), code(remedy)];
 
@@ -75,17 +107,30 @@ const CARDS = {
   restart_budget: resumable,
   merge_conflict: resumable,
   branch_failed: resumable,
-  proposal: (run, { message }) => [el("p.prompt", message), opens("Review the proposal…", () => reviseDialog(run, null))],
+  proposal: (run, { message }) => [
+    el("p.prompt", message),
+    opens("Review the proposal…", () => reviseDialog(run, null)),
+  ],
   repair: (run, need) => [other(run, need), el(".row", rollBack(run, need.node))],
-  child: (_, { run, message }) => [el("p", message), el(".row", el("a.button", { href: link({ run }) }, "Open the child run"))],
+  child: (_, { run, message }) => [
+    el("p", message),
+    el(".row", el("a.button", { href: link({ run }) }, "Open the child run")),
+  ],
 };
 
 function card(run, need) {
   if (need.more) return el("p.muted", `and ${count(need.more, "other")}, shown as these are settled`);
   const colour = ["needs_recovery", "open_effect"].includes(need.kind) ? "NEEDS_RECOVERY" : "WAITING";
-  return el("article.need", { className: colour },
-    el("header.row", el("b", words(need.kind)), need.node && el("a.id", { href: link({ run, node: need.node }) }, need.node)),
-    (CARDS[need.kind] ?? other)(run, need));
+  return el(
+    "article.need",
+    { className: colour },
+    el(
+      "header.row",
+      el("b", words(need.kind)),
+      need.node && el("a.id", { href: link({ run, node: need.node }) }, need.node),
+    ),
+    (CARDS[need.kind] ?? other)(run, need),
+  );
 }
 
 export function showNeeds(parent, run, needs) {

@@ -4,8 +4,16 @@ import { el, fill, number, styled, words } from "./dom.js";
 
 // Most pressing first.
 export const STATES = [
-  "NEEDS_RECOVERY", "FAILED", "MIGRATION_REQUIRED", "TAINTED", "WAITING", "RUNNING",
-  "PENDING", "SUCCEEDED", "SKIPPED", "CANCELLED",
+  "NEEDS_RECOVERY",
+  "FAILED",
+  "MIGRATION_REQUIRED",
+  "TAINTED",
+  "WAITING",
+  "RUNNING",
+  "PENDING",
+  "SUCCEEDED",
+  "SKIPPED",
+  "CANCELLED",
 ];
 
 export const pill = (state) => el("span.pill", { className: state }, words(state));
@@ -24,20 +32,38 @@ export function tally(nodes) {
 }
 
 export const bar = (counts) =>
-  el(".bar", counts.toReversed().map(([state, many]) =>
-    styled(el("i", { className: state, title: `${number(many)} ${words(state)}` }), { flexGrow: many })));
+  el(
+    ".bar",
+    counts
+      .toReversed()
+      .map(([state, many]) =>
+        styled(el("i", { className: state, title: `${number(many)} ${words(state)}` }), { flexGrow: many }),
+      ),
+  );
 
 export function diff(text) {
   let heading = false;
-  return text && el("pre.diff", text.replace(/\n$/, "").split("\n").map((line) => {
-    heading = line.startsWith("diff ") || (heading && !line.startsWith("@@"));
-    const className = heading ? "muted" : ({ "+": "plus", "-": "minus", "@": "muted" }[line[0]] ?? "");
-    return el("span", { className }, `${line}\n`);
-  }));
+  return (
+    text &&
+    el(
+      "pre.diff",
+      text
+        .replace(/\n$/, "")
+        .split("\n")
+        .map((line) => {
+          heading = line.startsWith("diff ") || (heading && !line.startsWith("@@"));
+          const className = heading ? "muted" : ({ "+": "plus", "-": "minus", "@": "muted" }[line[0]] ?? "");
+          return el("span", { className }, `${line}\n`);
+        }),
+    )
+  );
 }
 
 export const failure = (error) =>
-  error && [el("pre.error", `${error.type}: ${error.message}`), error.traceback && folded("Traceback", code(error.traceback))];
+  error && [
+    el("pre.error", `${error.type}: ${error.message}`),
+    error.traceback && folded("Traceback", code(error.traceback)),
+  ];
 
 const EFFECT = {
   done: ["SUCCEEDED", "done"],
@@ -48,10 +74,14 @@ const EFFECT = {
 
 export function effect({ key, tool, status, arguments: given, result, error }, ...more) {
   const [colour, label] = EFFECT[status];
-  return el(".record",
+  return el(
+    ".record",
     el(".row", el("b", key), el("span.muted.grow", tool), el("span.pill", { className: colour }, label)),
     given && el("details", { open: status === "open" }, el("summary", "Arguments"), code(given)),
-    code(result), error && el("pre.error", error), more);
+    code(result),
+    error && el("pre.error", error),
+    more,
+  );
 }
 
 /** A form that is locked while `send` runs, and shows a refusal in place, with what was typed left as it was. */
@@ -77,8 +107,11 @@ export function form(send, ...children) {
 }
 
 export const option = (name, value, title, hint, properties = {}) =>
-  el("label.option", el("input", { type: "radio", name, value, required: true, ...properties }),
-    el("span", el("b", title), hint && el("span.muted", hint)));
+  el(
+    "label.option",
+    el("input", { type: "radio", name, value, required: true, ...properties }),
+    el("span", el("b", title), hint && el("span.muted", hint)),
+  );
 
 /** Opens a modal at once, and fills it with what `load(close)` gives. */
 export async function dialog(title, load) {
