@@ -33,6 +33,7 @@ async def meddle(simulation: "Simulation", kind: str, id: str) -> None:
             ops = [
                 _operation(dice, graph, f"+{snapshot.revision}.{n}") for n in range(dice.choice((1, 1, 2)))
             ]
+            await anyio.sleep(dice.choice((0, dice.seconds(0.001, 1))))  # as a planner would take
             await command(run, "patch", {"ops": ops, **pair}, effects)
         else:
             await command(run, kind, *{"rollback": (node, effects), "skip": (node,), "cancel": ()}[kind])

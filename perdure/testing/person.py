@@ -20,7 +20,7 @@ from perdure.graph.errors import (
 from perdure.graph.states import RUN_ENDED
 from perdure.handle import Run
 from perdure.snapshot import Question, Snapshot
-from perdure.testing.scan import DURABLE
+from perdure.testing.scan import DURABLE, FENCED
 
 if TYPE_CHECKING:
     from perdure.testing.simulation import Simulation
@@ -49,11 +49,13 @@ class Person:
         head, words = len(facts), " ".join([name, *map(quote, (run.id, *arguments, *keywords.values()))])
         simulation.note("person", words)
         try:
-            await getattr(run, name)(*arguments, **keywords)
+            change = await getattr(run, name)(*arguments, **keywords)
         except (*OVERTAKEN, StoreError) as error:
             simulation.note("person", f"{name} is refused: {type(error).__name__}: {quote(error)}")
             self.unfinished |= isinstance(error, StoreError)
             return False
+        if name == "patch" and change.generation != arguments[0]["expected_generation"] + 1:
+            simulation.violate(FENCED, run.id, "a patch that was written for an older generation is taken")
         if name in _PROOFS:
             stored = any(_PROOFS[name](fact, *arguments) for fact in reversed(facts))
         else:
@@ -126,9 +128,9 @@ class Person:
         dice, node = self._dice, cause.node
         effects = dice.choice(("reuse", "compensate", "repeat"))
         if cause.code == "budget":
-            spent = await self._simulation.observe(await self._simulation.reach(self._simulation.root))
-            budget = {name: 2 * limit + 1 for name, limit in spent.budget.items()}
-            return await self.command(run, "resume", budget)
+            root = await self._simulation.reach(self._simulation.root)
+            limits = (await self._simulation.observe(root)).budget
+            return await self.command(root, "resume", {name: 2 * limit + 1 for name, limit in limits.items()})
         if cause.code in ("needs_recovery", "open_effect"):
             keys = [effect.key for effect in snapshot.open_effects if effect.node == node]
             how = dice.choice(("resume", "keep", "cancel"))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import attrs
 
+from perdure.actors.live import Displaced
 from perdure.graph import facts as f
 from perdure.graph.errors import BadValue, NotPerformed, PerdureError, UsageError, quote
 from perdure.graph.values import digest, encode
@@ -49,10 +50,6 @@ class _Call:
 
     def __str__(self) -> str:
         return f"the {self.role} {quote(self.name)} of {quote(self.node)}"
-
-
-class _Gone(BaseException):
-    """Ends a call whose process is lost."""
 
 
 class Witness:
@@ -167,7 +164,7 @@ class Witness:
     @contextlib.contextmanager
     def _under_way(self, call: _Call) -> Iterator[None]:
         if call.host.lost:
-            raise _Gone
+            raise Displaced
         if call.role == "body":
             self._check_entry(call)
         self.in_flight[id(call)] = call
@@ -193,7 +190,7 @@ class Witness:
     @contextlib.contextmanager
     def _calling(self, call: _Call, arguments: Any, keywords: Any) -> Iterator[None]:
         if call.host.lost:
-            raise _Gone
+            raise Displaced
         if call.fails == "before":
             raise InjectedFault("a failure, before any work was done")
         deed = self._deed(call, arguments, keywords) if self._is_effect(call) or call.role == "undo" else None
