@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("perdure.recovery")
 
-ORPHAN_SECONDS = 0.5  # how often the owners of active runs are checked for life
+ORPHAN_SECONDS = 0.25  # how often the owners of active runs are checked for life
 WATCHED_PER_POLL = 500
 TURN_SECONDS = 0.05  # for how long a free run is left to the worker whose turn it is
 
@@ -83,7 +83,7 @@ class RecoveryActor(Actor):
     async def _survey(self) -> float:
         """Returns how soon to look again, at the latest."""
         engine, scheduler, watchers = self._engine, self._engine.scheduler, self._engine.watchers
-        now, polled = engine.world.now(), engine.store.backend.poll_seconds < ORPHAN_SECONDS
+        now, polled = engine.world.now(), engine.store.backend.poll_seconds <= ORPHAN_SECONDS
         everyone = not polled or anyio.current_time() >= self._orphans_at
         if everyone:
             self._orphans_at = anyio.current_time() + ORPHAN_SECONDS
@@ -91,11 +91,13 @@ class RecoveryActor(Actor):
             self._watched = deque(id for id in watchers.resting if not engine.driving(id))
             self._stale = not self._watched
         watched = [self._watched.popleft() for _ in range(min(WATCHED_PER_POLL, len(self._watched)))]
+        # Without polling there is no next look, so a count that is equal by chance must not be trusted.
+        driven = sum(map(engine.driving, scheduler.live)) if scheduler and everyone and polled else 0
 
         def survey(backend: Backend) -> Survey:
             found = Survey(backend.changed(), headers=backend.headers(watched))
             if scheduler is not None:
-                _find_work(backend, found, scheduler.owner, now, everyone)
+                _find_work(backend, found, scheduler.owner, now, everyone, driven)
                 found.next_wake = None if polled else backend.next_wake(now)
                 found.lapsed = backend.lapsed()
             return found
@@ -119,9 +121,11 @@ class RecoveryActor(Actor):
         if found.lapsed:
             await self._rejoin(scheduler)
             return 0.0
-        if polled:
-            seconds = min(seconds, max(self._orphans_at - anyio.current_time(), 0.001))
-        return min(seconds, self._adopt(scheduler, found))
+        seconds = min(seconds, again := self._adopt(scheduler, found))
+        if everyone:
+            self._orphans_at = min(self._orphans_at, anyio.current_time() + again)
+            self._free_since = {id: self._free_since[id] for id, *_ in found.rows if id in self._free_since}
+        return min(seconds, max(self._orphans_at - anyio.current_time(), 0.001)) if polled else seconds
 
     async def _rejoin(self, scheduler: "Scheduler") -> None:
         """After a lost lease, go on as a new owner, and take the old one's runs over as any other would."""
@@ -129,7 +133,7 @@ class RecoveryActor(Actor):
             scheduler.lose_lease()
         owner = scheduler.owner = self._engine.world.new_id()
         manifest, serves_all = scheduler.registry.manifest, scheduler.options.only is None
-        await self._engine.store.call(lambda backend: backend.register(owner, manifest, serves_all))
+        await self._engine.store.call(lambda backend: backend.register(owner, manifest, serves_all), math.inf)
         scheduler.counts["lost_leases"] += 1
         logger.warning("this runtime has a new lease, and takes runs again")
 
@@ -156,21 +160,25 @@ class RecoveryActor(Actor):
     def _share(self, scheduler: "Scheduler", free: list[str], workers: list[str]) -> list[str]:
         """A run's id says whose turn it is, so workers do not race. What one leaves, the others take."""
         now = anyio.current_time()
-        since = self._free_since = {id: self._free_since.get(id, now) for id in free}
         if len(workers) < 2 or scheduler.owner not in workers:
             return free
         place, count = workers.index(scheduler.owner), len(workers)
         turns = {id: (zlib.crc32(id.encode()) - place) % count for id in free}
-        left = sorted((id for id in free if now - since[id] >= TURN_SECONDS), key=turns.__getitem__)
+        left = [id for id in free if now >= self._free_since.setdefault(id, now) + TURN_SECONDS]
+        left.sort(key=turns.__getitem__)
         if scheduler.slots.saturated:
             return left[:1]
         return [id for id in free if not turns[id]] or left[: math.ceil(len(left) / count)]
 
 
-def _find_work(backend: Backend, found: Survey, me: str, now: float, everyone: bool) -> None:
-    rows = backend.due(now, me, everyone)
-    living = backend.living({owner for _, _, owner, _ in rows} - {None, me})
-    found.rows = [row for row in rows if row[2] not in living]
-    found.wanting_code = backend.wanting_code() if everyone else None
+def _find_work(backend: Backend, found: Survey, me: str, now: float, everyone: bool, driven: int) -> None:
+    """Each row costs the store's thread a wait for the GIL, so runs in good hands are only counted."""
+    rows = backend.due(now, me)
+    if everyone:
+        loads = backend.loads()
+        attended = backend.living(loads.keys() - {me}) | ({me} if loads.get(me, 0) <= driven else set())
+        rows += backend.owned_by(loads.keys() - attended) + backend.wanting_free_workspace()
+        found.wanting_code = backend.wanting_code()
+    found.rows = sorted({row[0]: row for row in rows}.values()) if everyone else rows
     if any(owner != me for _, _, owner, _ in found.rows):
         found.workers = backend.workers()

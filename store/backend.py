@@ -29,6 +29,7 @@ _decode_outcome = msgspec.json.Decoder(Outcome).decode
 _RUN_COLUMNS = (
     "uid, id, graph, root, created_at, updated_at, state, owner, wake_at, wants, holds, outcome, poked"
 )
+_RUNS_WHERE = "SELECT id, root, owner, poked FROM runs WHERE"
 _HEADER_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in _RUN_COLUMNS.split(", ")[5:])
 
 
@@ -262,17 +263,25 @@ class Backend(abc.ABC):
         rows = self.execute(f"{sql} ORDER BY uid DESC LIMIT ?", [before or "g", *values, limit])
         return [RunInfo(row[0], row[1], RunState(row[2]), *row[3:]) for row in rows]
 
-    def due(self, now: float, owner: str, everyone: bool) -> list[Row]:
-        """(id, root, owner, poked) of the runs that need an owner or its attention, or of all active runs."""
-        sql = "SELECT id, root, owner, poked FROM runs WHERE wake_at <= ?"
-        if not everyone:
-            return self.execute(f"{sql} AND (owner IS NULL OR (owner = ? AND poked > 0))", [now, owner])
+    def due(self, now: float, owner: str) -> list[Row]:
+        """(id, root, owner, poked) of the runs that need an owner, or this one's attention."""
+        sql = f"{_RUNS_WHERE} wake_at <= ? AND (owner IS NULL OR (owner = ? AND poked > 0))"
+        return self.execute(sql, [now, owner])
+
+    def loads(self) -> dict[str, int]:
+        """How many active runs each owner has."""
+        sql = "SELECT owner, count(*) FROM runs WHERE wake_at = 0 AND owner IS NOT NULL GROUP BY owner"
+        return dict(self.execute(sql))
+
+    def owned_by(self, owners: Collection[str]) -> list[Row]:
+        return self.select_in(f"{_RUNS_WHERE} wake_at = 0 AND owner IN ({{}})", owners)
+
+    def wanting_free_workspace(self) -> list[Row]:
         free = "NOT EXISTS (SELECT 1 FROM runs AS other WHERE other.holds = runs.wants)"
-        waiting = f"SELECT id, root, owner, poked FROM runs WHERE wants > '{WANTS_CODE}' AND {free}"
-        return self.execute(f"{sql} UNION {waiting}", [now])
+        return self.execute(f"{_RUNS_WHERE} wants > '{WANTS_CODE}' AND {free}")
 
     def wanting_code(self) -> list[Row]:
-        return self.execute("SELECT id, root, owner, poked FROM runs WHERE wants = ?", [WANTS_CODE])
+        return self.execute(f"{_RUNS_WHERE} wants = ?", [WANTS_CODE])
 
     def next_wake(self, now: float) -> float | None:
         [(at,)] = self.execute("SELECT min(wake_at) FROM runs WHERE wake_at > ?", [now])

@@ -11,7 +11,7 @@ import anyio
 import pytest
 from postgres_cluster import Proxy
 from postgres_cluster import cluster as cluster
-from store_support import basic_app, chain, facts, opened, rows, until
+from store_support import basic_app, chain, facts, graph, node, opened, rows, until
 
 import perdure
 from perdure.graph import facts as f
@@ -93,16 +93,19 @@ async def test_work_goes_on_over_dropped_connections_and_lost_replies(cluster, p
     app, url = basic_app(), cluster.store()
 
     @app.action
-    async def trouble() -> int:
-        proxy.lose_reply_to = b'"kind":"ended"'
-        cluster.drop_connections()
-        return 1
+    async def trouble(before: int = 0) -> int:
+        if before:
+            cluster.drop_connections()
+        else:
+            proxy.lose_reply_to = b'"kind":"ended"'
+        return before + 1
 
     async with perdure.Runtime(proxy.reroute(url), app) as runtime:
-        assert await (await runtime.start(chain(3, "trouble"), "private")).result() == 3
+        steps = node("a", "trouble"), node("b", "trouble", before={"node": "a"})
+        assert await (await runtime.start(graph(*steps))).result() == 2
         assert await runtime.check() == []
     assert proxy.lost_replies == 1
-    assert len(facts(url, "claimed")) == 3
+    assert len(facts(url, "claimed")) == 2
     assert "work is paused" in caplog.text
     assert cluster.password not in caplog.text
     assert "duplicate key" in cluster.log
@@ -110,7 +113,7 @@ async def test_work_goes_on_over_dropped_connections_and_lost_replies(cluster, p
 
 
 @pytest.mark.anyio
-async def test_a_notification_wakes_a_worker_that_does_not_poll(cluster, monkeypatch):
+async def test_a_notification_wakes_a_worker_that_does_not_poll(cluster):
     url = cluster.store()
     async with perdure.Runtime(url, basic_app()) as runtime, perdure.Client(url) as client:
         runtime._engine.store.backend.poll_seconds = 3600

@@ -194,3 +194,14 @@ async def test_a_worker_that_leaves_hands_its_runs_on(location):
             await first.start(chain(2, "slow"), id="r")
             await started.wait()
         assert await (await runtime.get("r")).result() == 2
+
+
+@pytest.mark.anyio
+async def test_orphans_are_taken_even_if_the_worker_whose_turn_it_is_takes_none(location):
+    with opened(location) as idle:
+        idle.register("idle", Manifest({}), True)
+        idle.commit([born(id) for id in "abcdef"])
+        idle.commit([following(idle, id, f.Adopted("gone", 1)) for id in "abcdef"])
+        async with perdure.Runtime(location, basic_app()) as runtime:
+            assert [await (await runtime.get(id)).result() for id in "abcdef"] == [1] * 6
+        idle.let_go("idle")

@@ -98,7 +98,7 @@ async def test_how_soon_a_killed_workers_runs_move_on_and_a_command_is_acted_on(
     print(
         f"takeover {takeover_seconds:.2f} s; command {statistics.median(delays):.3f} to {max(delays):.3f} s"
     )
-    assert takeover_seconds < (LEASE_SECONDS + 0.5 if "://" in workers.store else 2)
+    assert takeover_seconds < (LEASE_SECONDS + 0.25 if "://" in workers.store else 2)
     assert max(delays) < 0.1
 
 
@@ -113,7 +113,7 @@ class Storm:
 
     async def stop(self):
         (worker := self.random.choice(self.workers)).send_signal(signal.SIGSTOP)
-        await anyio.sleep(LEASE_SECONDS + 0.6 if self.proxy else 0.5)
+        await anyio.sleep(LEASE_SECONDS + 0.5 if self.proxy else 0.5)
         worker.send_signal(signal.SIGCONT)
 
     async def drop(self):
