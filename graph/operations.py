@@ -73,7 +73,11 @@ class Draft(Mapping[str, Definition]):
             path = f"ops[{index}]"
             if not reader.expect(operation, dict, path, 'an object with "op"'):
                 continue
-            name = reader.choice(operation.get("op"), f"{path}.op", FIELDS, "op")
+            if operation.get("op") is None:
+                message = f'the field "op" is missing; use {", ".join(FIELDS)}'
+                reader.problem("missing_field", f"{path}.op", message)
+                continue
+            name = reader.choice(operation["op"], f"{path}.op", FIELDS, "op")
             if name is None or not reader.fields(operation, path, ("op", *FIELDS[name]), *FIELDS[name]):
                 continue
             nodes = reader.nodes(operation["nodes"], f"{path}.nodes") if "nodes" in FIELDS[name] else {}

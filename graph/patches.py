@@ -155,7 +155,7 @@ def _draft(state: State, document: Any, catalogue: Catalogue, granted: Collectio
         pair = [
             document[n]
             for n in PATCH_FIELDS[:2]
-            if n in document and reader.expect(document[n], int, n, "a number")
+            if n in document and reader.expect(document[n], int, n, "a whole number with no decimal point")
         ]
         if len(pair) == 2 and pair != [state.revision, state.generation]:
             raise StaleRevision(state.revision, state.generation)

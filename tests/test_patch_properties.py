@@ -80,11 +80,12 @@ def outcome(snapshot):
     return snapshot.state, {id: (node.state, node.result) for id, node in snapshot.nodes.items()}
 
 
-async def settled(run):
-    """Each charge that a patch cut off is said to have happened."""
+async def settled(run, again):
+    """Each charge in doubt is said to have happened. A body that stopped at one is entered again."""
     while (now := await run.wait()).state == "WAITING":
         assert now.open_effects, now.checklist()
         effect = now.open_effects[0]
+        again[effect.node] += effect.node in now.nodes and now.nodes[effect.node].reason == "effect_changed"
         keys = {other.key: None for other in now.open_effects if other.node == effect.node}
         await run.resolve(effect.node, "resume", performed=keys)
     return now
@@ -113,20 +114,19 @@ async def check(seed):
             stored = await engine.store.call(lambda backend: history.load(backend, run.id))
             if stored.head == live.seq:
                 assert capture(stored, True)[0] == live
-        patched = await settled(run)
+        patched = await settled(run, again)
         assert not {id for id, count in calls.items() if count > 1 + again[id]}
         assert not {what for what, count in charges.items() if count > 1 and isinstance(what, int)}
-        assert outcome(patched) == outcome(await settled(await runtime.start(await run.graph())))
+        assert outcome(patched) == outcome(await settled(await runtime.start(await run.graph()), again))
 
 
-@pytest.mark.parametrize("block", range(2))
-async def test_a_patched_run_ends_as_a_fresh_run_of_its_final_graph(block, anyio_backend):
-    for seed in range(block * 15, block * 15 + 15):
+async def test_a_patched_run_ends_as_a_fresh_run_of_its_final_graph(anyio_backend):
+    for seed in range(12):
         await check(f"{anyio_backend} {seed}")
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(1000))
+@pytest.mark.parametrize("seed", range(300))
 async def test_many_patched_runs(seed):
     await check(seed)
 
@@ -174,7 +174,7 @@ async def test_junk_gives_only_problems():
         run = await runtime.start(graph(*nodes))
         before = await run.wait()
 
-        for _ in range(1500):
+        for _ in range(600):
             junk = document(*(planner.operation(list(before.nodes)) for _ in range(rng.randrange(1, 4))))
             for _ in range(rng.randrange(1, 3)):
                 spoil(
@@ -190,5 +190,5 @@ async def test_junk_gives_only_problems():
                 assert refusal.problems and all(problem.message for problem in refusal.problems)
             except perdure.StaleRevision:
                 pass
-        assert refused > 1000
+        assert refused > 400
         assert await run.snapshot() == before

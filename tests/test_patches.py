@@ -222,6 +222,7 @@ async def test_a_late_result_is_history_and_satisfies_nothing(bench, runtime, ac
         ("bad_kind", [add(node("x", action="tidy"), node("y", action="tidy"))]),
         ("bad_value", [{"op": "rename"}]),
         ("bad_type", [remove(7)]),
+        ("missing_field", [{"node": "a"}]),
     ],
 )
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
