@@ -14,7 +14,7 @@ from pathlib import Path
 
 import anyio
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 import perdure
 
@@ -53,10 +53,10 @@ def inspect(node: ast.AST) -> Iterator[tuple[str, int, str]]:
 
 
 @app.action
-async def review(root: str, file: str, pause: float) -> list[Finding]:
+async def review(file: str, source: str, pause: float) -> list[Finding]:
     await anyio.sleep(pause)  # where an agent would wait for its model
     try:
-        tree = ast.parse(await anyio.Path(root, file).read_bytes())
+        tree = ast.parse(source, file)
     except (SyntaxError, ValueError) as error:
         return [Finding("Not valid Python", 1, f"{file}  {error}")]
     return [
@@ -87,18 +87,16 @@ def sources(root: Path) -> Iterator[Path]:
 
 def plan(root: Path, seconds: float) -> tuple[perdure.Graph, str]:
     """The graph, and a run id that changes whenever the files or this script do."""
-    files = [path.relative_to(root).as_posix() for path in sources(root)]
-    if not files:
+    paths = list(sources(root))
+    if not paths:
         sys.exit(f"There are no Python files in {root}")
-    graph, pause = perdure.Graph("review"), seconds * min(REVIEWERS / len(files), 1)
-    reviews = [
-        graph.add(f"file {n}", review.bind(root=str(root), file=file, pause=pause))
-        for n, file in enumerate(files)
-    ]
+    graph, reviews = perdure.Graph("review"), []
+    pause = seconds * min(REVIEWERS / len(paths), 1)
+    for number, path in enumerate(paths):
+        file, source = str(path.relative_to(root)), path.read_text("utf-8-sig", "replace")
+        reviews.append(graph.add(f"file {number}", review.bind(file=file, source=source, pause=pause)))
     graph.output = graph.add("report", report.bind(reviews=reviews))
-    digest = hashlib.sha256(repr(graph.to_dict()).encode())
-    for path in (Path(__file__).resolve(), *files):
-        digest.update(hashlib.sha256((root / path).read_bytes()).digest())
+    digest = hashlib.sha256(repr(graph.to_dict()).encode() + Path(__file__).read_bytes())
     return graph, f"review-{digest.hexdigest()[:8]}"
 
 
@@ -115,7 +113,7 @@ async def main(graph: perdure.Graph, id: str, store: str) -> None:
         else:
             print(f"Reviewing {files} files as {id}. Kill this (Ctrl-C or kill -9), then start it again.")
         sys.stdout.flush()
-        columns = (*Progress.get_default_columns()[1:2], MofNCompleteColumn())
+        columns = "Reviewing", BarColumn(), MofNCompleteColumn()
         with Progress(*columns, transient=True, disable=not Console().is_terminal) as progress:
             bar = progress.add_task("", total=files, completed=done)
             async for event in run.events(after=now.seq):

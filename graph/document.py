@@ -109,7 +109,9 @@ class Reader(Checker):
         if id is None or action is None or not document.keys() <= NODE_FIELDS:
             self.fields(document, "", NODE_FIELDS, "id", "action")
         if type(action) is not str or not action:
-            if "action" in document:
+            if action == "":
+                self.problem("bad_value", "action", "the name of an action cannot be empty")
+            elif "action" in document:
                 self.problem("bad_type", "action", f"expected the name of an action, got {describe(action)}")
             action = ""
         inputs = self._sources(document["inputs"], "inputs") if "inputs" in document else {}

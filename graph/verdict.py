@@ -2,7 +2,7 @@
 
 import contextlib
 
-from perdure.graph.conditions import Comparison, Ending, Leaf, compare, could_be, signed_leaves
+from perdure.graph.conditions import Comparison, Condition, Ending, Leaf, compare, could_be, signed_leaves
 from perdure.graph.errors import BadValue
 from perdure.graph.plan import ALL_SUCCESS, ALL_TERMINAL, ANY_SUCCESS
 from perdure.graph.state import Group, Node, State
@@ -28,6 +28,7 @@ class _Judge:
         self.broken = {node: node for node in state.troubles}
         self.doomed: set[Node] = set()  # not yet skipped, but bound to be
         self._absorbed: dict[Node, bool] = {}
+        self._needed: dict[Group, dict[str, bool | None]] = {}
         self._alive: dict[Group, bool] = {}
         wave = list(self.broken)
         while wave:
@@ -95,15 +96,20 @@ class _Judge:
         rule = group.rule
         if rule.when is None:
             return rule.name != ALL_TERMINAL
-        helped = [
-            wanted not in self._values(leaf)
-            for leaf, wanted in signed_leaves(rule.when)
-            if leaf.node == parent.id and wanted in _on_success(leaf)
-            if parent.state not in ENDED or wanted not in self._values(leaf)
-        ]
-        if not helped or could_be(rule.when, True, self._sure_values):
-            return False
-        return True if any(helped) and not self._can_hold(group) else None
+        if group not in self._needed:
+            self._needed[group] = self._needed_by(rule.when)
+        return self._needed[group].get(parent.id, False)
+
+    def _needed_by(self, when: Condition) -> dict[str, bool | None]:
+        """The parents whose success would help a condition that has not come true."""
+        needed: dict[str, bool | None] = {}
+        if not could_be(when, True, self._sure_values):
+            hopeless = not could_be(when, True, self._values)
+            for leaf, wanted in signed_leaves(when):
+                if wanted in _on_success(leaf) and wanted not in self._sure_values(leaf):
+                    sure = hopeless and wanted not in self._values(leaf)
+                    needed[leaf.node] = sure or needed.get(leaf.node)
+        return needed
 
     def _sure_values(self, leaf: Leaf) -> set[bool]:
         return self._values(leaf) if self.state.nodes[leaf.node].state in ENDED else set()

@@ -1,4 +1,7 @@
-"""A process to kill: `spine_victim.py STORE BACKEND RUN SEED`. It prints a ledger of its bodies."""
+"""Processes to kill, one for each line `BACKEND SEED` of input. Forking them saves the imports.
+
+Each prints its process id and then a ledger of its bodies; `exit` and a status follow its end.
+"""
 
 import hashlib
 import os
@@ -39,11 +42,19 @@ def in_thread(ctx: perdure.SyncContext, parents: list[str]) -> str:
     return result(ctx.node_id, parents)
 
 
-async def main(store, id, seed):
-    os.write(1, b"opening\n")
+async def main(store, seed):
     async with perdure.Runtime(store, app, concurrency=3) as runtime:
-        await (await runtime.start(document(int(seed)), id=id)).wait()
+        await (await runtime.start(document(int(seed)), id=f"r{seed}")).wait()
 
 
 if __name__ == "__main__":
-    anyio.run(main, sys.argv[1], *sys.argv[3:], backend=sys.argv[2])
+    for backend in ("asyncio", "trio"):
+        anyio.run(anyio.sleep, 0, backend=backend)
+    for line in sys.stdin:
+        backend, seed = line.split()
+        if (child := os.fork()) == 0:
+            os.write(1, f"{os.getpid()}\n".encode())
+            anyio.run(main, sys.argv[1], seed, backend=backend)
+            os._exit(0)
+        end = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # unreaped, so that its id is not reused
+        os.write(1, f"exit\n{end.si_status}\n".encode())

@@ -61,6 +61,7 @@ FAULTS = [
     (second(inputs={"x": {"all": ["fetch", "gone"]}}), "unknown_node", f"{B}.inputs.x", '"gone"'),
     (second(3), "bad_type", f"{B}.after[0]", "put it in quotes"),
     (second(action="sumarize"), "unknown_action", f"{B}.action", 'did you mean "summarize"'),
+    (second(action=""), "bad_value", f"{B}.action", "cannot be empty"),
     (second(action=None), "bad_type", f"{B}.action", "null"),
     (second(optional="yes"), "bad_type", f"{B}.optional", "true or false"),
     (second(priority=True), "bad_type", f"{B}.priority", "whole number"),

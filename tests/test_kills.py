@@ -1,6 +1,7 @@
 """SIGKILL at seeded moments. What the bodies print is the ledger that the store is held against."""
 
 import itertools
+import os
 import random
 import shutil
 import signal
@@ -37,29 +38,30 @@ def saved_nodes(store, id):
     return anyio.run(read)
 
 
-def one_life(store, seed, chance, kill):
+@pytest.fixture
+def server(store):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, victim.__file__, store], **pipes) as process:
+        yield process
+
+
+def one_life(server, seed, chance, kill):
     """The nodes whose bodies started, and whether the process was killed."""
-    command = [
-        sys.executable,
-        victim.__file__,
-        store,
-        chance.choice(["asyncio", "trio"]),
-        f"r{seed}",
-        str(seed),
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        lines = []
-        if kill:
-            lines += itertools.islice(process.stdout, chance.randint(1, 7))
-            time.sleep(chance.random() * (0.03 if len(lines) == 1 else 0.003))  # part of the seeded moment
-            process.kill()
-        lines += process.stdout
-    assert process.returncode in (0, -signal.SIGKILL)
-    return [line.strip() for line in lines[1:]], process.returncode != 0
+    print(chance.choice(["asyncio", "trio"]), seed, file=server.stdin, flush=True)
+    process = int(server.stdout.readline())
+    ledger, started = itertools.takewhile("exit".__ne__, map(str.strip, server.stdout)), []
+    if kill:
+        started += itertools.islice(ledger, chance.randint(0, 6))
+        time.sleep(chance.random() * (0.003 if started else 0.05))  # part of the seeded moment
+        os.kill(process, signal.SIGKILL)
+    started += ledger
+    status = int(server.stdout.readline())
+    assert status in (0, signal.SIGKILL)
+    return started, status != 0
 
 
-@pytest.mark.parametrize("wanted", [5, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(0)])])
-def test_runs_end_undisturbed_however_they_are_killed(store, wanted):
+@pytest.mark.parametrize("wanted", [10, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(0)])])
+def test_runs_end_undisturbed_however_they_are_killed(store, server, wanted):
     kills = 0
     for seed in itertools.count():
         chance, expected, done, killed = random.Random(seed), {}, set(), True
@@ -67,7 +69,7 @@ def test_runs_end_undisturbed_however_they_are_killed(store, wanted):
             parents = each["inputs"]["parents"].get("all", [])
             expected[each["id"]] = victim.result(each["id"], [expected[parent] for parent in parents])
         for life in itertools.count():
-            started, killed = one_life(store, seed, chance, kills < wanted and life < 9)
+            started, killed = one_life(server, seed, chance, kills < wanted and life < 9)
             nodes = saved_nodes(store, f"r{seed}")
             assert len(set(started)) == len(started)
             assert done.isdisjoint(started), "a committed node ran again"
@@ -80,7 +82,7 @@ def test_runs_end_undisturbed_however_they_are_killed(store, wanted):
             if not killed or len(done) == len(expected):
                 break
         if killed:
-            assert one_life(store, seed, chance, False) == ([], False)
+            assert one_life(server, seed, chance, False) == ([], False)
         assert {id: node.result for id, node in nodes.items()} == expected
         if kills >= wanted:
             return

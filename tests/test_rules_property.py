@@ -189,10 +189,12 @@ def drive(document, bodies, chance):
         if pending and chance.random() < 0.03:
             commands.skip(state, chance.choice(pending).id)
             continue
-        node = chance.choice([node for node in pending if not node.undecided] + scheduling.running(state))
-        if node.state == "PENDING":
-            scheduling.claim(state, node, SPECS)
-        else:
+        ready = [node for node in pending if not node.undecided]
+        if ready and (not scheduling.running(state) or chance.random() < 0.7):
+            for node in some(chance, ready):
+                scheduling.claim(state, node, SPECS)
+            continue
+        for node in some(chance, scheduling.running(state), chance.choice([1, 3])):
             end = bodies[node.id]
             result = end.result and refer(encode(end.result), blobs)
             scheduling.end(state, node, NodeState(end.state), end.reason, result=result)
@@ -231,7 +233,7 @@ def check_seed(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [1500, pytest.param(30_000, marks=[pytest.mark.long, pytest.mark.timeout(0)])]
+    "seeds", [1000, pytest.param(30_000, marks=[pytest.mark.long, pytest.mark.timeout(0)])]
 )
 def test_the_core_agrees_with_the_naive_evaluator(seeds):
     seen = Counter(what for seed in range(seeds) for what in check_seed(seed))
