@@ -276,6 +276,16 @@ def test_the_montage_graph_is_folded_and_each_node_can_be_reached(site, page, wo
     assert page.evaluate("document.querySelectorAll('*').length") < 2000
 
 
+def test_a_long_chain_opens_at_its_start_and_follows_the_selection(site, page):
+    site.settled("r", *(node(f"n{index}", after=[f"n{index - 1}"] if index else []) for index in range(40)))
+    page.visit(run="r")
+    expect(box(page, "n0")).to_be_in_viewport()
+    expect(box(page, "n39")).not_to_be_in_viewport()
+    page.get_by_label("Find a node").fill("39")
+    page.locator(".nodes a").click()
+    expect(box(page, "n39")).to_be_in_viewport()
+
+
 def test_the_timeline_cuts_out_a_long_wait(site, page):
     site.settled("r", node("a"))
     day = 86_400

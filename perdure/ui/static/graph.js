@@ -110,7 +110,7 @@ export function graphView(run) {
     );
     const elements = picture.boxes.map(({ index }) => {
       const { x, y } = graph.node(`${index}`);
-      return styled(el("a", { draggable: false }), {
+      return styled(el("a.box", { draggable: false }), {
         left: `${x - BOX.width / 2}px`,
         top: `${y - BOX.height / 2}px`,
         width: `${BOX.width}px`,
