@@ -30,7 +30,7 @@ def seen(value):
 
 
 class Workload:
-    """One app and one outside world. Each result carries a fresh stamp, and the stamps that it was made from."""
+    """One app and one outside world. Each result has a fresh stamp, and those that it was made from."""
 
     def __init__(self, repairs=False):
         self.stamps = 0

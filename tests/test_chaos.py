@@ -272,6 +272,15 @@ def test_a_body_that_needs_asyncio_is_refused_and_can_be_faked(app):
     )
 
 
+def test_a_body_that_needs_a_workspace_is_refused(app):
+    @app.action(kind="execute", effect=False)
+    async def edit(ctx: perdure.Context):
+        return str(ctx.workspace)
+
+    with pytest.raises(perdure.UsageError, match="not simulated"):
+        simulate(app, chain("edit"), faults=())
+
+
 @pytest.mark.anyio
 async def test_it_can_be_called_from_an_async_test(app):
     @app.action
@@ -300,7 +309,8 @@ def test_it_leaves_no_log_record_and_no_thread(app, caplog):
 
 
 def test_the_checker_imports_neither_trio_nor_pytest():
-    code = "import sys, perdure.testing.checker, perdure.testing.shadow; print({'trio', 'pytest'} & {*sys.modules})"
+    code = "import sys, perdure.testing.checker, perdure.testing.shadow\n"
+    code += "print({'trio', 'pytest'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -6,7 +6,7 @@ from chaos_workload import explore
 from perdure.actors.attempt import Attempt
 from perdure.actors.run import RunActor
 from perdure.actors.scheduler import Scheduler
-from perdure.graph import patches, records, scheduling
+from perdure.graph import displacement, patches, records, scheduling
 from perdure.graph.errors import StoreUnavailable
 from perdure.graph.groups import Tally
 from perdure.graph.state import State
@@ -82,7 +82,7 @@ def bind_the_last_success(wrap):
 
 
 def keep_the_descendants_of_a_rollback(wrap):
-    @wrap(patches, "_displaced")
+    @wrap(displacement, "displaced")
     def _(real, state, draft, *rest):
         removed, reset = real(state, draft, *rest)
         return removed, reset[:1] if draft.rerun and not removed else reset
@@ -96,13 +96,20 @@ BUGS = {
     drop_the_sweep: {"no lost node"},
     forget_receipts: {"no silent repeat"},
     drop_the_write_lease: {"one writer"},
-    take_a_failed_commit_for_saved: {"no early start", "acknowledged is durable"},
+    take_a_failed_commit_for_saved: {"no early start", "no silent repeat", "acknowledged is durable"},
     bind_the_last_success: {"same history, same state"},
     keep_the_descendants_of_a_rollback: {"fenced"},
 }
 
 
-@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+SLOW_TO_FIND = (skip_the_generation_check, drop_the_write_lease)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [pytest.param(plant, marks=[pytest.mark.long] * (plant in SLOW_TO_FIND)) for plant in BUGS],
+    ids=lambda plant: plant.__name__,
+)
 def test_a_planted_bug_is_found(plant, monkeypatch):
     def wrap(owner, name):
         real = getattr(owner, name)

@@ -120,6 +120,23 @@ async def test_two_schedulers_release_one_child_once(stage):
     assert stage.calls == {"parent": 2, "child": 1}
 
 
+async def test_a_scheduler_never_takes_a_dead_rivals_claim_for_its_own(stage):
+    memory, ours, theirs = Memory(), FaultPoints(), FaultPoints()
+    unsaved, saved = ours.hold("before_claim"), theirs.hold("after_claim")
+    stage.cues["a"].set()
+    async with ours.runtime(memory, stage.app) as survivor, perdure.Client(memory) as client:
+        living = dict(memory.owners)
+        run = await client.start(graph(a=1))
+        await unsaved.reached()
+        async with theirs.runtime(memory, stage.app, only=[run.id]):
+            await saved.reached()  # under the same sequence number
+            memory.owners = living
+            unsaved.open()
+            story = await transcript(survivor, run)
+            saved.open()
+    assert story == ["a claimed", "a interrupted", "a woken", "a claimed", "a ended SUCCEEDED"]
+
+
 async def test_any_success_fires_early_and_keeps_its_winner(stage, store):
     async with perdure.Runtime(store, stage.app) as runtime:
         run = await runtime.start(

@@ -132,7 +132,7 @@ def _faults(text: str | None, meddle: bool) -> list[str] | dict[str, float]:
     words = [word for word in words if word != "none"] + [*(MEDDLING if meddle else ())]
     if not any("=" in word for word in words):
         return words
-    rates = {}
+    rates: dict[str, float] = {}
     for name, given, chance in (word.partition("=") for word in words):
         try:
             rates |= {name: float(chance)} if given else rates_of([name]) | rates

@@ -112,7 +112,8 @@ class Host(Lockstep):
         self.end_threads()
         self._disk.close()
         memory = self.simulation.memory
-        if scheduler is not None and memory.owners.pop(scheduler.owner, None):
+        if scheduler is not None and scheduler.owner in memory.owners:
+            del memory.owners[scheduler.owner]
             memory.announce()
 
     def leave(self, lost: bool) -> None:

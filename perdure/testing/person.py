@@ -1,6 +1,6 @@
 """Stands in for the person whom a run waits for, as far as the truth is known."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.graph import facts as f
@@ -28,13 +28,19 @@ if TYPE_CHECKING:
 # What any command can meet when the run has moved on since the person looked.
 OVERTAKEN = (TooLate, NotFound, UsageError, InvalidGraph, StaleRevision, EffectsInTheWay, Frozen)
 
-# A command that is already in force records nothing, so these are proved by a fact of any age.
-_PROOFS: dict[str, Callable[..., bool]] = {
-    "answer": lambda fact, id, _: isinstance(fact, f.Answered) and fact.question == id,
-    "choose": lambda fact, *pair: isinstance(fact, f.Decided) and (fact.node, fact.parent) == pair,
-    "skip": lambda fact, node: isinstance(fact, f.Ended) and (fact.node, fact.reason) == (node, "skipped"),
-    "cancel": lambda fact: isinstance(fact, f.Finished) and fact.state == "CANCELLED",
-}
+
+def _proves(fact: f.Fact, name: str, arguments: tuple[Any, ...], recent: bool) -> bool:
+    """A command that is already in force records nothing, so some are proved by a fact of any age."""
+    match name, fact:
+        case "answer", f.Answered(question=question):
+            return bool(question == arguments[0])
+        case "choose", f.Decided(node=node, parent=parent):
+            return (node, parent) == arguments
+        case "skip", f.Ended(node=node, reason="skipped"):
+            return (node,) == arguments
+        case "cancel", f.Finished(state="CANCELLED"):
+            return True
+    return recent and isinstance(fact, f.Commanded) and fact.command == name
 
 
 class Person:
@@ -56,11 +62,7 @@ class Person:
             return False
         if name == "patch" and change.generation != arguments[0]["expected_generation"] + 1:
             simulation.violate(FENCED, run.id, "a patch that was written for an older generation is taken")
-        if name in _PROOFS:
-            stored = any(_PROOFS[name](fact, *arguments) for fact in reversed(facts))
-        else:
-            stored = any(isinstance(fact, f.Commanded) and fact.command == name for fact in facts[head:])
-        if not stored:
+        if not any(_proves(fact, name, arguments, index >= head) for index, fact in enumerate(facts)):
             simulation.violate(DURABLE, run.id, f"the command {words} returned before it was stored")
         return True
 

@@ -19,8 +19,9 @@ import trio.testing
 from perdure.actors.starter import as_document
 from perdure.app import App
 from perdure.graph import facts as f
-from perdure.graph.errors import InvalidGraph, PerdureError, StoreError
+from perdure.graph.errors import InvalidGraph, PerdureError, StoreError, UsageError
 from perdure.handle import Run
+from perdure.runtime import Runtime
 from perdure.snapshot import Snapshot
 from perdure.store.backend import Append
 from perdure.store.sqlite import Memory, MemoryBackend
@@ -66,6 +67,9 @@ class Simulation:
     ) -> None:
         self.app, self.seed, self.crash_at, self.options = app, seed, crash_at, dict(options)
         self._start = {name: self.options.pop(name, None) for name in ("budget", "capabilities")}
+        if "workspace" in options:
+            raise UsageError("a workspace is not simulated; give fakes to the actions that use one")
+        Runtime(":memory:", app, **self.options)  # so that a mistaken option raises here
         self._graph, self._input = as_document(graph), input
         nodes = self._graph.get("nodes") if isinstance(self._graph, dict) else None
         self._nodes = len(nodes) if isinstance(nodes, list) else 0

@@ -204,6 +204,12 @@ class Witness:
             if deed is not None:
                 deed.happened = before
             raise
+        except UsageError as error:
+            if "has no workspace" in str(error):
+                self._simulation.refuse(
+                    UsageError(f"{call} uses a workspace, which is not simulated; fake it")
+                )
+            raise
         except RuntimeError as error:
             if "no running event loop" in str(error) or "no current event loop" in str(error):
                 advice = "simulations run on trio, so write it with anyio, or give it a fake"
