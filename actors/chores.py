@@ -62,8 +62,10 @@ def _start(live: LiveRun, key: object, chore: Chore) -> None:
             await chore(live, calls)
         except Displaced:
             pass
-        except Exception as error:
-            if live.address is not None:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if live.address is not None and not scope.cancel_called:
                 live.address.crash(error)  # so that a chore that keeps failing stalls its run, and says why
         finally:
             live.scheduler.lingering.update(calls.threads)

@@ -40,7 +40,7 @@ logger = logging.getLogger("perdure.run")
 
 # The period is long enough for a large run, which is slow to rebuild, to spend its budget too.
 RUN_POLICY = Policy(intensity=10, period_seconds=60.0)
-EXPLORE_SLOTS = 32
+BUILT_IN_POOLS = {"explore": 32, "process": os.cpu_count() or 1}
 DECLINE_SECONDS = 2.0
 LAST_WORDS_SECONDS = 2.0  # after the grace period, for cancelled bodies to stop and for that to be saved
 
@@ -79,8 +79,7 @@ class Scheduler:
         self.stopping = False
         self.lingering: set[threading.Lock] = set()
         self._plain: Lane = (self.slots,)
-        sizes = {"explore": EXPLORE_SLOTS, "process": os.cpu_count() or 1, **options.pools}
-        self._pools = {name: Slots(size) for name, size in sizes.items()}
+        self._pools = {name: Slots(size) for name, size in {**BUILT_IN_POOLS, **options.pools}.items()}
         self._suspects = Slots(1)
         self._leases: weakref.WeakValueDictionary[str, Slots] = weakref.WeakValueDictionary()
         self._declined: dict[str, float] = {}

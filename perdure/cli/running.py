@@ -13,6 +13,7 @@ from typing import Any
 
 import anyio
 
+from perdure.actors.scheduler import BUILT_IN_POOLS
 from perdure.app import App
 from perdure.cli import output, status
 from perdure.cli.loading import load_app, load_value
@@ -127,8 +128,8 @@ def worker(arguments: Namespace) -> int:
 
 def _options(arguments: Namespace, app: App) -> dict[str, Any]:
     pools = dict(arguments.pool or ())
-    used = {action.pool for action in app.registry.actions.values() if action.pool} | {"explore"}
-    for name in sorted(used - pools.keys() - {"explore"}):
+    used = {action.pool for action in app.registry.actions.values() if action.pool} | BUILT_IN_POOLS.keys()
+    for name in sorted(used - pools.keys() - BUILT_IN_POOLS.keys()):
         raise UsageError(f"the app uses the pool {quote(name)}; give its size, as --pool {name}=4")
     for name in sorted(pools.keys() - used):
         raise UsageError(f"no action uses the pool {quote(name)}; the pools are {output.names(sorted(used))}")
