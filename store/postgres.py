@@ -90,10 +90,10 @@ class PostgresBackend(Backend):
                 if self._in_transaction:
                     raise StoreUnavailable(f"{self.name}: the connection was lost")
                 self._connection = self.server.connect()
-                self._pid = self._connection.info.backend_pid
+                self._pid, self._cursor = self._connection.info.backend_pid, self._connection.cursor()
             if parameters:
                 sql = _numbered(sql) if len(sql) < 4000 else _numbered.__wrapped__(sql)
-            cursor = self._connection.execute(sql, parameters or None)
+            cursor = self._cursor.execute(sql, parameters or None)
             return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.IntegrityError:
             raise Conflict from None
@@ -159,6 +159,12 @@ class PostgresBackend(Backend):
 
     def write(self, appends: Sequence[Append]) -> None:
         """As one statement: one round trip, and no lock is held while the server waits for this process."""
+        if len(appends) == 1 and not (only := appends[0]).header and not only.blobs:
+            # Each step of a chain comes this way, which spares the server a third of its work.
+            sql = "INSERT INTO commits SELECT uid, ?, ?, ? FROM runs WHERE uid = ? FOR UPDATE RETURNING seq"
+            if not self.execute(sql, [only.seq, only.at, only.text, only.created.uid]):
+                raise Conflict
+            return
         old = [append.created.uid for append in appends if append.seq > 1]
         # Commits that notify take turns across the whole server, so a run that only moves along does not.
         admitted = [" ".join(old), len(old) < len(appends), any(append.header for append in appends)]

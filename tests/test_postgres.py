@@ -170,7 +170,8 @@ async def test_a_lease_that_the_server_has_ended_is_not_renewed(cluster):
 
 
 @pytest.mark.anyio
-async def test_an_owners_append_and_a_command_do_not_deadlock(cluster):
+@pytest.mark.parametrize("moves", [True, False])
+async def test_an_owners_append_and_a_command_do_not_deadlock(cluster, moves):
     url, outcomes = cluster.store(), []
     async with perdure.Client(url) as client:
         await client.start(chain(1), id="r")
@@ -178,6 +179,7 @@ async def test_an_owners_append_and_a_command_do_not_deadlock(cluster):
         state = history.load(owner, "r")
         record(state, f.Adopted("owner", 1))
         append = history.take(state, 0.0, None)[0]
+        append.header = append.header if moves else None
         thread = threading.Thread(target=lambda: outcomes.extend(owner.commit([append])))
 
         def decide(state):

@@ -2,6 +2,7 @@
 
 import anyio
 import pytest
+from msgspec.structs import replace
 from postgres_cluster import location as location
 from store_support import basic_app, chain, facts, graph, node, opened, rows
 
@@ -64,7 +65,7 @@ def test_an_append_to_a_pruned_run_does_not_bring_it_back(location):
         backend.commit([born("a")])
         late = following(backend, "a", f.Adopted("late", 1))
         backend.execute("DELETE FROM runs")
-        assert backend.commit([late]) == [CONFLICT]
+        assert backend.commit([late]) == backend.commit([replace(late, header=None)]) == [CONFLICT]
         assert backend.uid("a") is None
 
 
