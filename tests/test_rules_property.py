@@ -233,7 +233,7 @@ def check_seed(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [1000, pytest.param(30_000, marks=[pytest.mark.long, pytest.mark.timeout(0)])]
+    "seeds", [2000, pytest.param(30_000, marks=[pytest.mark.long, pytest.mark.timeout(0)])]
 )
 def test_the_core_agrees_with_the_naive_evaluator(seeds):
     seen = Counter(what for seed in range(seeds) for what in check_seed(seed))
