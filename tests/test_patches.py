@@ -458,3 +458,25 @@ async def test_a_map_over_no_list_or_too_long_a_list_fails(bench, values, reason
         run = await runtime.start(graph(each("m", {"input": ""})), values)
         assert (await run.wait()).nodes["m"].reason == reason
         assert not bench.calls
+
+
+async def test_a_document_that_is_no_patch_is_refused(runtime):
+    run = await finished(runtime, DIAMOND)
+    for junk in (
+        [],
+        document(),
+        {"base_revision": 1, "expected_generation": 1},
+        document(rerun("a"), revision=1.0),
+    ):
+        with pytest.raises(perdure.InvalidGraph):
+            await run.patch(junk)
+
+
+async def test_a_client_with_no_known_actions_leaves_capabilities_to_the_claim(bench, store):
+    bench.app.action(name="wire", capabilities=["bank"])(bench.work.function)
+    async with perdure.Client(store) as client:
+        run = await client.start(graph(node("a")), id="r", capabilities=[])
+        await patch(run, add(node("x", action="wire")))
+    async with perdure.Runtime(store, bench.app) as runtime:
+        assert (await (await runtime.get("r")).wait()).nodes["x"].reason == "forbidden"
+    assert bench.calls == {"a": 1}

@@ -252,3 +252,39 @@ async def test_a_branch_that_cannot_be_made_says_so_and_is_tried_again(bench, st
     await run.result()
     assert [event.data["status"] for event in await facts(run, "branched")] == ["unforked", "open", "merged"]
     assert read(folder) == {"e": "2"}
+
+
+async def test_a_patch_beside_an_unmerged_branch_works_on_the_workspace_itself(bench, start, folder):
+    run = await start(EDIT, CHECK)
+    await run.result()
+    bench.hold("v")
+    await run.rollback("e")
+    await until(run, v="RUNNING")
+    await patch(run, add(node("x", action="look")))
+    assert (await until(run, x="SUCCEEDED")).nodes["x"].result == {"e": "1"}
+    bench.release("v")
+    await run.result()
+    assert read(folder) == {"e": "2"}
+
+
+async def test_a_merge_waits_for_another_runs_recovery_and_a_failed_restore_says_so(bench, store, folder):
+    bench.hold("f")
+    async with perdure.Runtime(store, bench.app, grace_seconds=0) as runtime:
+        await (await runtime.start(graph(EDIT), id="r", workspace=folder)).result()
+        await runtime.start(graph(node("f", action="edit")), id="other", workspace=folder)
+        await bench.entered["f"].wait()
+    bench.release("f")
+    async with perdure.Runtime(store, bench.app) as runtime:
+        run, other = await runtime.get("r"), await runtime.get("other")
+        await other.wait()
+        await patch(run, remove("e"), add(node("x")))
+        assert '"other"' in (await run.wait()).waiting[0].message
+        away = folder.rename(folder.with_name("away"))
+        await other.resolve("f", "restore")
+        assert (await other.wait()).nodes["f"].reason == "restore_failed"
+        away.rename(folder)
+        await other.resolve("f", "restore")
+        await other.result()
+        await run.resume()
+        await run.result()
+    assert read(folder) == {"f": "2"}
