@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    if sys.version_info[:2] < (3, 11):
+    if sys.version_info[:2] < (3, 11):  # noqa: UP036 - this file runs on whatever Python there is
         sys.exit("Perdure needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
         sys.exit(f"usage: python go.py {{{','.join(TASKS)}}} [arguments]")

@@ -1,4 +1,4 @@
-"""Work that a run needs besides its bodies. What is due follows from the state, so a crash loses none of it."""
+"""Work that a run needs besides its bodies. What is due follows from the state, so a crash loses none."""
 
 import logging
 from collections.abc import Awaitable, Callable

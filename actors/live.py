@@ -48,7 +48,7 @@ class LiveRun:
             self.missed = True
 
     async def request(self, decide: Callable[[State], T]) -> T:
-        """For attempts and chores: decide on the live state, and return once that is saved. May decide twice."""
+        """For attempts and chores: decide on the live state, maybe twice, and return once it is saved."""
         while not self.lost:
             if self.address is None:
                 await self.reopened.wait()

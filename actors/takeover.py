@@ -61,9 +61,9 @@ async def take_over(live: LiveRun) -> State | None:
     if liveness is Liveness.ALIVE:
         live.lose()
         return None
-    for attempt in list(live.attempts.values()) if state.owner != me else ():
-        if not attempt.started:
-            attempt.drop()  # its claim never committed, and another owner's may have the same number
+    for earlier in list(live.attempts.values()) if state.owner != me else ():
+        if not earlier.started:
+            earlier.drop()  # its claim never committed, and another owner's may have the same number
     if state.stalled is not None:
         return None
     mispinned = not state.ended and _mispinned(manifest, state)

@@ -75,7 +75,7 @@ def large_values(bound: Bound) -> list[str]:
 
 
 def assemble(bound: Bound, read: Callable[[Ref, str, Part | None], Any]) -> Any:
-    """The value that a binding stands for. `read(ref, path, part)` gives a fresh copy of what is stored there."""
+    """The value that a binding stands for. `read(ref, path, part)` gives a fresh copy of one part."""
     if bound.value is not None:
         return read(bound.value, bound.path, None)
     if bound.form == "outcomes":

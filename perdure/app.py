@@ -71,8 +71,8 @@ class App:
     def tool(self, function: Any = None, /, *, name: str | None = None, **known: Any) -> Any:
         """Register what is known about a function for `ctx.effect`.
 
-        `reconcile` and `undo` are called with the tool's own arguments. `reconcile` returns the call's result if
-        it happened, and NotPerformed if it did not. An `undo` with a parameter `result` gets the receipt too.
+        `reconcile` and `undo` are called with the tool's own arguments. `reconcile` returns the call's
+        result if it happened, and NotPerformed if not. An `undo` with a parameter `result` gets the receipt.
         """
         if function is None:
             return lambda function: self.tool(function, name=name, **known)  # type: ignore[call-overload]

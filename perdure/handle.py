@@ -71,7 +71,7 @@ class Run:
         return plan_document(await self._view(repair.current_plan, revision))
 
     def events(self, after: int = 0, *, follow: bool = True) -> Events:
-        """Facts and chunks after a cursor, until the run has ended or, without `follow`, until there are no more."""
+        """Facts and chunks after a cursor, until the run ends; without `follow`, those stored so far."""
         return Events(self._engine, self.id, after, follow)
 
     async def why(self, node: str) -> str:

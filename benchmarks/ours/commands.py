@@ -23,7 +23,7 @@ async def item(index: int) -> str:
 
 @app.action
 async def question(ctx: perdure.Context) -> bool:
-    return await ctx.ask("ok", "Go on?", returns=bool)
+    return bool(await ctx.ask("ok", "Go on?", returns=bool))
 
 
 async def lost_reply() -> None:
