@@ -14,10 +14,15 @@ LINT = [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "my
 LINT += [["-m", "mypy", "go.py", "benchmarks", "examples"]]
 LINT += [["-c", "from importlinter.cli import lint_imports_command as main; main()"]]
 
+TEST = ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]
+COVERAGE = [["-m", "coverage", "erase"], ["-m", "coverage", "run", *TEST, "--timeout", "600"]]
+COVERAGE += [["-m", "coverage", "combine", "--quiet"], ["-m", "coverage", "report"]]
+
 # task: (extras, dependency groups, commands)
 TASKS: dict[str, tuple[str, list[str], list[list[str]]]] = {
     "example": ("", [], [["examples/review.py"]]),
-    "test": ("[ui,postgres]", ["test"], [["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]]),
+    "test": ("[ui,postgres]", ["test"], [TEST]),
+    "coverage": ("[ui,postgres,ray]", ["test", "coverage"], COVERAGE),
     "long": ("[ui,postgres,ray]", ["test"], [["-m", "pytest", "-m", "long", "--timeout", "3600"]]),
     "lint": ("[ui,postgres,ray]", ["test", "lint", "bench"], LINT),
     "bench": ("[postgres]", ["bench"], [["-m", "benchmarks"]]),
@@ -61,7 +66,7 @@ def main() -> None:
     for command in TASKS[task][2]:
         if task == "example":  # so that a kill reaches the example itself, and its paths are the caller's
             os.execv(PYTHON, [str(PYTHON), str(ROOT / command[0]), *more])
-        run([*command, *more])
+        run(command if task == "coverage" and "pytest" not in command else [*command, *more])
 
 
 if __name__ == "__main__":
