@@ -142,6 +142,7 @@ class PostgresBackend(Backend):
         # meanwhile, and the bodies of what it claimed must not start.
         self._need_lease()
         outcomes = self._commit(appends)
+        self.committed(_size(appends))
         self._need_lease()
         return outcomes
 

@@ -286,3 +286,53 @@ def test_a_real_process_is_killed_at_a_point_and_the_next_one_finishes(tmp_path,
     assert (tmp_path / "outbox").exists() == sent
     assert run().stdout == "SUCCEEDED 2 []\n"
     assert (tmp_path / "outbox").read_text() == "mail\n"
+
+
+# Each life is a fork, which saves the imports. It prints the bodies that it starts, and then how it ended.
+EVERY_COMMIT = """
+import itertools, os, sys, anyio, perdure
+from perdure.testing import FaultPoints
+
+app = perdure.App()
+
+@app.action
+async def work(ctx: perdure.Context, before=""):
+    print(ctx.node_id, end="", flush=True)
+    return before + ctx.node_id
+
+async def main(points, id):
+    links = [{"id": b, "action": "work", "inputs": {"before": {"node": a}}} for a, b in ("AB", "BC")]
+    async with points.runtime(sys.argv[1], app) as runtime:
+        run = await runtime.start({"id": "g", "nodes": [{"id": "A", "action": "work"}, *links]}, id=id)
+        print("=" + (await run.result())["C"], end="", flush=True)
+
+def life(id, point=None, skip=0):
+    if not os.fork():
+        points = FaultPoints()
+        if point:
+            points.kill(point, skip=skip)
+        anyio.run(main, points, id)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+
+anyio.run(anyio.sleep, 0)
+for skip in itertools.count():
+    if life(f"r{skip}", sys.argv[2], skip) != -9:
+        break
+    print("|", end="", flush=True)
+    life(f"r{skip}")
+    print(flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.parametrize(
+    ("point", "lives"),
+    [
+        ("before_commit", ["|ABC=ABC", "A|ABC=ABC", "AB|BC=ABC", "ABC|C=ABC", "ABC=ABC"]),
+        ("after_commit", ["|ABC=ABC", "A|BC=ABC", "AB|C=ABC", "ABC|=ABC", "ABC=ABC"]),
+    ],
+)
+def test_a_kill_at_each_commit_in_turn_reruns_no_committed_node(store, point, lives):
+    ended = subprocess.run([sys.executable, "-c", EVERY_COMMIT, store, point], capture_output=True, text=True)
+    assert ended.stdout.split() == lives, ended.stderr

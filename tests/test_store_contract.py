@@ -14,6 +14,7 @@ from perdure.graph.state import State
 from perdure.graph.values import encode, refer
 from perdure.store import history
 from perdure.store.backend import Liveness, Manifest, Saving
+from perdure.testing.points import watch
 
 SAVED, CONFLICT, FROZEN = Saving.SAVED, Saving.CONFLICT, Saving.FROZEN
 
@@ -40,6 +41,25 @@ def test_one_append_wins_and_a_conflict_fails_no_other(location):
         assert outcomes == [SAVED, SAVED, SAVED, CONFLICT, SAVED, CONFLICT, SAVED]
         owners = {id: header.owner for id, header in backend.headers(list("adf")).items()}
         assert owners == {"a": "late", "d": "first", "f": None}
+
+
+def test_fault_points_hear_of_both_sides_of_a_commit(location):
+    before, after, batch = [], [], [born("a"), born("b")]
+    with opened(location) as backend:
+        watch(backend, before.append, after.append)
+        backend.commit(batch)
+    assert before == after == [batch]
+
+
+def test_fault_points_never_hear_of_a_write_that_was_rolled_back(location):
+    after, batch = [], [born("a")]
+    with opened(location) as backend:
+        watch(backend, len, after.append)
+        with pytest.raises(StoreUnavailable), backend.transaction():
+            backend.write(batch)
+            raise StoreUnavailable("the disk is full")
+        backend.commit(batch)
+    assert after == [batch]
 
 
 def test_offering_a_batch_again_stores_it_once(location):

@@ -1,8 +1,9 @@
 """Named fault points. They follow from the facts in a commit, so the runtime holds no trace of them."""
 
+import contextlib
 import os
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -52,7 +53,7 @@ def check_point(point: str) -> str:
 
 def watch(backend: Backend, before: Hook, after: Hook) -> None:
     """Have a back end announce each write, and each commit of what it wrote, whoever asks for them."""
-    write, committed = backend.write, backend.committed
+    write, transaction, committed = backend.write, backend.transaction, backend.committed
     written: list[Append] = []
 
     def watched_write(appends: Sequence[Append]) -> None:
@@ -60,13 +61,23 @@ def watch(backend: Backend, before: Hook, after: Hook) -> None:
         write(appends)
         written.extend(appends)
 
+    @contextlib.contextmanager
+    def watched_transaction(uid: str | None = None) -> Iterator[None]:
+        earlier = len(written)
+        try:
+            with transaction(uid):
+                yield
+        except BaseException:
+            del written[earlier:]  # rolled back
+            raise
+
     def watched_committed(size: int) -> None:
         landed, written[:] = list(written), []
         committed(size)
         if landed:
             after(landed)
 
-    vars(backend).update(write=watched_write, committed=watched_committed)
+    vars(backend).update(write=watched_write, transaction=watched_transaction, committed=watched_committed)
 
 
 @attrs.define
