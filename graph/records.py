@@ -54,6 +54,8 @@ def intend(state: State, node: Node, intent: f.Intended) -> Effect:
         if same and stands:
             return known
         intent.changed = known.performed and not (same and known.idempotent and known in work.effects)
+        # Each child's end wakes its parent, so an input that differs at every entry would never stop.
+        intent.changed |= known.child is not None and known.status == f.DONE and same_attempt
     if intent.changed:
         intent.idempotent = intent.reconcilable = intent.undoable = False
         intent.child = None

@@ -27,6 +27,7 @@ from effect_kit import (
     together,
     until,
 )
+from store_support import basic_app, chain
 
 import perdure
 from perdure import Context, SyncContext
@@ -511,6 +512,44 @@ async def test_a_child_with_another_input_stops_its_parent_for_a_person(app, sto
     async with started(store, app, parent) as run:
         assert await standing(run) == ("NEEDS_RECOVERY", "effect_changed")
     assert ran == [1]
+
+
+async def test_a_child_whose_input_differs_at_each_entry_is_not_started_for_ever(app, store):
+    entries, ran = [], []
+
+    @app.action
+    async def inner(number: int) -> None:
+        ran.append(number)
+
+    @app.action
+    async def parent(ctx: Context) -> None:
+        entries.append(ctx.attempt)
+        await ctx.child("c", one(inner, number=min(len(entries), 5)))  # as a clock would differ
+
+    async with started(store, app, parent) as run:
+        assert (await standing(run), ran) == (("NEEDS_RECOVERY", "effect_changed"), [1])
+
+
+async def test_a_paused_child_keeps_its_graph_through_a_deploy(store):
+    def deploy(length):
+        app = basic_app()
+
+        @app.action
+        async def parent(ctx: Context) -> int:
+            return await ctx.child("c", chain(length, "ask"))
+
+        return app
+
+    async with started(store, deploy(2), chain(1, "parent")) as run:
+        [cause] = (await run.wait()).waiting
+    async with perdure.Runtime(store, deploy(3)) as runtime:
+        child, run = await runtime.get(cause.run), await runtime.get("r")
+        await answer(child, 1)
+        assert await child.result() == 2
+        await fact(run, "halted")
+        assert await standing(run, "n0") == ("NEEDS_RECOVERY", "effect_changed")
+        await run.resolve("n0", "resume", performed={"c": 2})
+        assert (await output(run), len(await runtime.list())) == (2, 2)
 
 
 async def test_a_child_cannot_use_more_than_its_parent_was_granted(app, store):
