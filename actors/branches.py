@@ -118,6 +118,9 @@ class Branch:
                 if (before, after) in unsure:
                     base.update(dict.fromkeys(_differing(old, new), _CONFLICT))
             self._fill(files, shared, carry)
+            earlier = (folder for before, _ in undo for folder in self.files.empty_folders(before))
+            carried_folders = carry.files.folder.empty_folders() if carry else []
+            self.files.folder.make_folders([*self._main.empty_folders(), *carried_folders, *earlier])
             os.sync()  # After a power cut, a file that went missing would be merged as a deletion.
             self._save(base=base)
 
@@ -154,9 +157,6 @@ class Branch:
                     self.files.folder.place(carry.files.root / path, path)
         folders = {parent for path in files for parent in parents(path)}
         nested = {f"{folder}/.git" for folder in folders if (main / folder / ".git").is_dir()}
-        for folder in self._main.empty_folders():
-            if not is_within(folder, files):
-                (root / folder).mkdir(parents=True, exist_ok=True)
         for path in sorted(shared | nested | {".git"}):
             if (
                 os.path.lexists(main / path)
@@ -209,6 +209,7 @@ class Branch:
             self._save(base=base, plan=plan)
             self._main.apply(ours, merged)
             self._hand_over_ignored(theirs, merged)
+            self._main.make_folders(self.files.folder.empty_folders())
             self._save(merged=True)
             return []
 

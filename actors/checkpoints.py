@@ -6,7 +6,6 @@ tracks although they are ignored. A nested repository counts as an ordinary fold
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from perdure.actors.folders import Folder, is_within
@@ -14,22 +13,21 @@ from perdure.actors.git import Git, split, write_durably
 from perdure.graph.errors import WorkspaceError, quote
 
 MAX_DIFF_BYTES = 256_000
+_STORE_ENDINGS = ("", "-wal", "-shm", "-journal", "-owners", "-workspaces")
 _STATUS_WORDS = {"A": "added", "D": "deleted", "M": "modified", "T": "modified"}
 
 
 class Checkpoints:
     """Blocking calls, safe beside other threads and processes and under SIGKILL.
 
-    `private` is a folder of ours, shared by all runs on the workspace. It, and every path that starts with
-    one of `exclude`, is never checkpointed or touched.
+    `private` is a folder of ours, shared by all runs on the workspace. It, and the files of the SQLite
+    `store`, are never checkpointed or touched.
     """
 
-    def __init__(self, root: Path, private: Path, exclude: Sequence[Path] = ()) -> None:
+    def __init__(self, root: Path, private: Path, store: str | Path | None = None) -> None:
         self.root = root.resolve()
         self.private = private.resolve()
-        self.exclude = [
-            form for path in exclude for form in (path.resolve(), path.parent.resolve() / path.name)
-        ]
+        self.exclude = [Path(f"{Path(store).resolve()}{end}") for end in _STORE_ENDINGS] if store else []
         self.git = Git(self.private)
         self.folder = Folder(self.git, self.root, self.private / "main", self.root, self.exclude)
 
@@ -37,6 +35,21 @@ class Checkpoints:
         """A durable id for the files as they are now. Equal files give an equal id."""
         with self.git.session():
             return self.folder.take()
+
+    def take_to_restore(self) -> str:
+        """As `take`, with a note of the empty folders, which a git tree cannot hold and a body may need."""
+        with self.git.session():
+            tree = self.folder.take()
+            if (folders := self.folder.empty_folders()) != self.empty_folders(tree):
+                write_durably(self._folders_note(tree), json.dumps(folders).encode())
+            return tree
+
+    def _folders_note(self, tree: str) -> Path:
+        return self.private / f"folders-{tree}.json"
+
+    def empty_folders(self, tree: str) -> list[str]:
+        note = self._folders_note(tree)
+        return json.loads(note.read_bytes()) if note.exists() else []
 
     def changes(self, old: str, new: str) -> list[tuple[str, str]]:
         """(added, modified or deleted; path) for each file that differs."""
@@ -76,6 +89,7 @@ class Checkpoints:
                     "way of a file of the checkpoint; move it and try again"
                 )
             folder.apply(current, target)
+            folder.make_folders(self.empty_folders(tree))
 
     def _spared(self, tree: str) -> set[str]:
         """What was ignored when this restore was first tried: it may since have put .gitignore back."""

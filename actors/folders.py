@@ -29,6 +29,10 @@ def _is_ignore_file(path: str) -> bool:
     return os.path.basename(path) == ".gitignore"
 
 
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def _stamp(path: Path) -> str:
     """Text that changes when the file does."""
     try:
@@ -48,13 +52,12 @@ class Folder:
         self.origin = origin  # The user's workspace: `root` itself, unless this is a branch.
         self._index = state / "index"
         self._cache = state / "ignored.json"
-        inside = [path for path in exclude if origin in path.parents]
-        self._prefixes = tuple(str(path.relative_to(origin)) for path in inside)
-        self._private = [str(git.private.relative_to(origin))] if origin in git.private.parents else []
+        inside = (path for path in (*exclude, git.private) if origin in path.parents)
+        self._ours = [str(path.relative_to(origin)) for path in inside]
 
     def is_ours(self, path: str) -> bool:
         """Whether the path is Perdure's own, and so never checkpointed or touched."""
-        return path.startswith(self._prefixes) or path.endswith(_INCOMING) or is_within(path, self._private)
+        return path.endswith(_INCOMING) or is_within(path, self._ours)
 
     def is_shared(self, path: str) -> bool:
         """Whether the path is a branch's link to the same path in the user's workspace."""
@@ -80,8 +83,7 @@ class Folder:
         def literal(path: str) -> str:
             return re.sub(r"([\\*?\[ ])", r"\\\1", path)
 
-        rules = [f"--exclude=/{literal(prefix)}*" for prefix in self._prefixes]
-        rules += [f"--exclude=/{literal(path)}" for path in self._private]
+        rules = [f"--exclude=/{literal(path)}" for path in self._ours]
         command = ("ls-files", "-z", "--exclude-standard", *rules, *options)
         return split(self.git.run(*command, top=top or self.root, index=index or self._index))
 
@@ -122,7 +124,7 @@ class Folder:
         watched = [self.root / path for path in sorted(ignore_files)]
         if repository := find_repository(self.origin):
             watched.append(repository[1] / "index")
-        inputs = repr((rules, self._prefixes, sorted(also), [_stamp(path) for path in watched]))
+        inputs = repr((rules, self._ours, sorted(also), [_stamp(path) for path in watched]))
         try:
             known, tracked = json.loads(self._cache.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -164,7 +166,21 @@ class Folder:
         return [path for path in paths if not self.is_ours(path)]
 
     def empty_folders(self) -> list[str]:
-        return [path for path in self._list("--others", "--directory") if path.endswith("/")]
+        """The folders that hold no file of the last `take`, and are not ignored themselves."""
+        found = [path[:-1] for path in self._list("--others", "--directory") if path.endswith("/")]
+        ignored = set(self.ignored()) if found else ()
+        for folder in found:  # Git names only the outermost.
+            names = (entry.name for entry in (self.root / folder).iterdir() if _is_folder(entry))
+            paths = (f"{folder}/{name}" for name in names if name != ".git")
+            found += [path for path in paths if path not in ignored and not self.is_ours(path)]
+        return found
+
+    def make_folders(self, folders: Iterable[str]) -> None:
+        """Make those that have no file or link in their way."""
+        for folder in folders:
+            places = [self.root / place for place in (*parents(folder), folder)]
+            if all(_is_folder(place) or not os.path.lexists(place) for place in places):
+                places[-1].mkdir(parents=True, exist_ok=True)
 
     def ignored_by(self, files: Files, paths: Collection[str]) -> set[str]:
         """Those of `paths` that the .gitignore files among `files` ignore."""
@@ -181,11 +197,11 @@ class Folder:
         for path in target.keys() - current.keys():
             found.update(parent for parent in parents(path) if parent in target)
             for place in (*parents(path), path):
-                if os.path.islink(self.root / place) or not os.path.isdir(self.root / place):
+                if not _is_folder(self.root / place):
                     found.update([place] if os.path.lexists(self.root / place) else [])
                     break
             else:
-                inside = (p for p in (self.root / path).rglob("*") if p.is_symlink() or not p.is_dir())
+                inside = (p for p in (self.root / path).rglob("*") if not _is_folder(p))
                 found.update(str(file.relative_to(self.root)) for file in inside)
         leaving = current.keys() - target.keys()
         return sorted(path for path in found - leaving if not path.endswith(_INCOMING))
@@ -226,6 +242,6 @@ class Folder:
             shutil.copyfile(source, incoming)
             incoming.chmod(stat.S_IMODE(mode))
             sync(incoming)
-        if target.is_dir() and not target.is_symlink():
+        if _is_folder(target):
             shutil.rmtree(target)  # Only empty folders are left: see `obstacles`.
         incoming.replace(target)

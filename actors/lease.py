@@ -27,8 +27,7 @@ logger = logging.getLogger("perdure.workspace")
 def main_files(created: f.Created, backend: Backend) -> Checkpoints:
     if created.workspace is None or created.checkpoints is None:
         raise WorkspaceError("this run has no workspace")
-    own = [Path(backend.files)] if backend.files else []
-    return Checkpoints(Path(created.workspace), Path(created.checkpoints), own)
+    return Checkpoints(Path(created.workspace), Path(created.checkpoints), backend.files)
 
 
 def branch_at(created: f.Created, backend: Backend, revision: int) -> Branch:
@@ -114,7 +113,8 @@ class Lease:
         )
         try:
             files = files_of(attempt.created, attempt.scheduler.store.backend, attempt.branch)
-            checkpoint.tree = await attempt.calls.in_thread(files.take)
+            take = files.take_to_restore if label == "before" else files.take
+            checkpoint.tree = await attempt.calls.in_thread(take)
         except WorkspaceError as error:
             checkpoint.error = error_of(error)
         return checkpoint

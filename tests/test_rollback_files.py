@@ -288,3 +288,19 @@ async def test_a_merge_waits_for_another_runs_recovery_and_a_failed_restore_says
         await run.resume()
         await run.result()
     assert read(folder) == {"f": "2"}
+
+
+async def test_a_rerun_finds_the_empty_folders_that_its_node_found(bench, start, folder):
+    @bench.app.action(kind="execute", effect=False)
+    async def report(ctx: perdure.Context):
+        await bench.enter("report")
+        (ctx.workspace / "out" / "deep" / f"report {bench.calls['report']}").write_text("x")
+        (ctx.workspace / f"logs {bench.calls['report']}").mkdir()
+
+    (folder / "out" / "deep").mkdir(parents=True)
+    run = await start(node("r", action="report"))
+    await run.result()
+    await run.rollback("r")
+    await run.result()
+    assert read(folder / "out" / "deep") == {"report 2": "x"}
+    assert (folder / "logs 2").is_dir()

@@ -45,7 +45,7 @@ def contents(root):
 
 
 def checkpoints(root):
-    return Checkpoints(root, root / "runs.db-workspaces", [root / "runs.db"])
+    return Checkpoints(root, root / "runs.db-workspaces", root / "runs.db")
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def killed(root, call, step):
 import os, sys, pathlib
 from perdure.actors.branches import Branch, Checkpoints
 root = pathlib.Path({str(root)!r})
-main = Checkpoints(root, root / "runs.db-workspaces", [root / "runs.db"])
+main = Checkpoints(root, root / "runs.db-workspaces", root / "runs.db")
 left = [{step}]
 def hook(event, arguments):
     if event in ("os.rename", "os.remove", "os.symlink") and str(arguments[0]).startswith("/"):
@@ -345,5 +345,5 @@ def test_an_id_depends_on_the_files_alone(root, tmp_path, seed):
             path.write_text(text)
         else:
             path.unlink(missing_ok=True)
-        fresh = Checkpoints(root, tmp_path / f"fresh{step}", [root / "runs.db"])
+        fresh = Checkpoints(root, tmp_path / f"fresh{step}", root / "runs.db")
         assert main.take() == main.take() == fresh.take()

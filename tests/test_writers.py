@@ -503,3 +503,40 @@ async def test_a_writer_that_asks_gives_the_lease_up_meanwhile(app, store, folde
         await output(await runtime.start(one(other), workspace=folder))
         await answer(run, "go")
         assert await output(run) == "mine theirs"
+
+
+@asyncio_only
+async def test_a_restore_keeps_the_folders_that_were_empty(app, store, folder):
+    stall = Stall()
+
+    @app.action(kind="execute", effect=False)
+    async def edit(ctx: Context) -> None:
+        (ctx.workspace / "made").mkdir()
+        for name in ("made", "out/deep"):
+            append(ctx.workspace / name / "file", "x")
+        await stall()
+
+    (folder / "out" / "deep").mkdir(parents=True)
+    await interrupt(store, app, edit, stall, workspace=folder)
+    async with reopened(store, app) as run:
+        assert await standing(run) == WROTE
+        await run.resolve("n", "restore")
+        await output(run)
+    assert files(folder) == {"made/file": (b"x", False), "out/deep/file": (b"x", False)}
+
+
+@asyncio_only
+async def test_a_file_named_like_the_store_is_still_the_users(app, folder):
+    stall, names = Stall(), ["agent-notes/today", "agent.py"]
+
+    @app.action(kind="execute", effect=False)
+    async def edit(ctx: Context) -> None:
+        for name in names:
+            append(ctx.workspace / name, "x")
+        await stall()
+
+    (folder / "agent-notes").mkdir()
+    await interrupt(folder / "agent", app, edit, stall, workspace=folder)
+    async with reopened(folder / "agent", app) as run:
+        assert await standing(run) == WROTE
+        assert (await run.audit("n")).changes == [("added", name) for name in names]
