@@ -135,3 +135,14 @@ def test_the_checker_reports_damage_instead_of_raising(copy, store, guarantee, s
 def test_shadow_finds_a_planted_difference(copy, store, fact, change):
     alter(copy, *fact, change)
     assert findings(store, shadow_store) == {("r1", "same history, same state")}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("op", "value"), [("==", [1]), ("!=", [1]), ("in", [[1]]), ("==", [True])])
+async def test_the_checker_too_tells_true_from_1_at_any_depth(app, op, value):
+    app.action(lambda: [True], name="flags")
+    rule = {"rule": "PREDICATE", "when": {"node": "a", "op": op, "value": value}}
+    nodes = [{"id": "a", "action": "flags"}, {"id": "b", "action": "flags", "after": [rule]}]
+    async with perdure.Runtime(":memory:", app) as runtime:
+        await (await runtime.start({"id": "g", "nodes": nodes})).wait()
+        assert await runtime.check() == await runtime.shadow() == []

@@ -63,12 +63,19 @@ def _alike(left: object, right: object) -> bool:
     return type(left) is type(right) or {type(left), type(right)} == {int, float}
 
 
+def _same(left: Any, right: Any) -> bool:
+    if not _alike(left, right) or left != right:
+        return False
+    keys = left if isinstance(left, dict) else range(len(left)) if isinstance(left, list) else ()
+    return all(_same(left[key], right[key]) for key in keys)
+
+
 def _compare(left: Any, op: str, right: Any) -> bool | str:
     if op == "in" and isinstance(right, list):
-        return any(_alike(left, item) and left == item for item in right)
+        return any(_same(left, item) for item in right)
     if op in ("==", "!="):
         comparable = _alike(left, right) or left is None or right is None
-        return bool(left == right) == (op == "==") if comparable else MISFIT
+        return _same(left, right) == (op == "==") if comparable else MISFIT
     if not _alike(left, right):
         return MISFIT
     if op == "in":
