@@ -98,7 +98,9 @@ def _node_causes(state: State, node: Node) -> list[Cause]:
         doubts = [
             effect for effect in node.open_work().effects if effect.status == f.OPEN and not effect.idempotent
         ]
-        message = f"{name} needs recovery: {node.detail} (see {command('audit', run, node.id)})"
+        # The remedy can give only one of the two answers, and must not be pasted unread.
+        warning = "; check first, since an effect declared not performed is called again" if doubts else ""
+        message = f"{name} needs recovery: {node.detail}{warning} (see {command('audit', run, node.id)})"
         return [Cause("needs_recovery", message, _resolution(run, node.id, doubts), node.id)]
     if node.state is MIGRATION_REQUIRED:
         message = f"{name} of run {quote(run)} needs other code: {node.detail}"

@@ -244,7 +244,7 @@ async def test_a_call_that_was_cut_off_waits_for_a_person(app, store, mailer, se
     async with reopened(store, app) as run:
         assert await standing(run) == IN_DOUBT
         [cause] = (await run.snapshot()).waiting
-        assert cause.remedy.startswith("perdure resolve r n resume")
+        assert cause.remedy.startswith("perdure resolve r n resume") and "check first" in cause.message
         [effect] = (await run.audit("n")).to_dict()["open_effects"]
         assert (effect["tool"], effect["arguments"]) == ("post", [{"to": "ann", "pages": [1]}])
         await run.resolve("n", how, **said)
