@@ -1,13 +1,13 @@
 """The App: where actions, tools, migrations and the repairer are registered."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from perdure.actors.action import Action, Retry, Tool, name_of
 from perdure.actors.registry import Registry
 from perdure.actors.starter import as_document
 from perdure.graph import validation
-from perdure.graph.errors import InvalidGraph, Problem, UsageError, quote
+from perdure.graph.errors import InvalidGraph, Problem, UsageError, quote, suggest
 from perdure.graph.limits import DEFAULT_LIMITS, Limits
 
 P = ParamSpec("P")
@@ -30,6 +30,13 @@ class ActionOptions(TypedDict, total=False):
     accepts: Mapping[str, int | Iterable[int]] | None
 
 
+def _check_options(decorator: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            hint = suggest(name, known) or f"; its options are {', '.join(known)}"
+            raise UsageError(f"@app.{decorator} has no option {quote(name)}{hint}")
+
+
 class App:
     """`version` names this deploy, for runs that are started with `pin=True`."""
 
@@ -42,6 +49,7 @@ class App:
     def action(self, /, **options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
     def action(self, function: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
         """Register a function that nodes can run."""
+        _check_options("action", options, ActionOptions.__annotations__)
         if function is None:
             return lambda function: self.action(function, **options)
         if not callable(function):
@@ -74,8 +82,14 @@ class App:
         `reconcile` and `undo` are called with the tool's own arguments. `reconcile` returns the call's
         result if it happened, and NotPerformed if not. An `undo` with a parameter `result` gets the receipt.
         """
+        _check_options("tool", known, ("name", "idempotent", "reconcile", "undo"))
         if function is None:
             return lambda function: self.tool(function, name=name, **known)  # type: ignore[call-overload]
+        if not callable(function):
+            raise UsageError(f"give a tool's name by keyword, as @app.tool(name={quote(function)})")
+        for role in ("reconcile", "undo"):  # or the mistake would show only after a crash
+            if known.get(role) is not None and not callable(known[role]):
+                raise UsageError(f"tool {quote(name or name_of(function))}: {role} takes a function")
         tool = Tool(name or name_of(function), function, **known)
         if tool.name in self.registry.tools:
             raise UsageError(
@@ -88,6 +102,12 @@ class App:
         self, action: Action[..., Any] | str, from_version: int, to_version: int
     ) -> Callable[[F], F]:
         """Register a plain function that lifts one of an action's stored results, given as JSON data."""
+        if not isinstance(action, Action | str):
+            raise UsageError("a migration names an action: give its name, or what @app.action returned")
+        if type(from_version) is not int or type(to_version) is not int or from_version == to_version:
+            raise UsageError(
+                "a migration goes from one result_version to another, and both are whole numbers"
+            )
 
         def register(function: F) -> F:
             name = action if isinstance(action, str) else action.name

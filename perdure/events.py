@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 from perdure.actors.engine import Engine
+from perdure.graph.errors import UsageError
 from perdure.graph.facts import Chunk, Fact, kind_of
 from perdure.graph.states import RUN_ENDED
 from perdure.graph.values import Blobs, Ref, decode
@@ -14,6 +15,7 @@ from perdure.store import history
 from perdure.store.backend import Backend
 
 PAGE_COMMITS = 200
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 @attrs.define
@@ -47,6 +49,8 @@ class Event:
         return {"seq": self.seq, "at": self.at, "kind": self.kind, "node": None, "attempt": None, **self.data}
 
     def _plain(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
         if isinstance(value, Ref):
             return decode(value.text or self._blobs[value.digest])
         if isinstance(value, list | tuple):
@@ -69,6 +73,8 @@ class Events:
     """A plain iterator, not a generator, so it can be abandoned or closed from any task."""
 
     def __init__(self, engine: Engine, id: str, after: int, follow: bool) -> None:
+        if not isinstance(after, int):  # as when a Last-Event-ID header is passed on as it came
+            raise UsageError(f"after= takes the seq of an event as an int, not a {type(after).__name__}")
         self._engine, self._id, self._seq, self._follow = engine, id, max(after, 0), follow
         self._read: deque[Event] = deque()
         self._closed = False
