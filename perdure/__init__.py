@@ -7,6 +7,7 @@ from perdure.app import App
 from perdure.audit import Audit
 from perdure.builder import Graph, all_of, at_least, first, outcomes, successes
 from perdure.events import Event
+from perdure.files import read_document
 from perdure.graph.errors import (
     AlreadyExists,
     BadValue,
@@ -88,6 +89,7 @@ __all__ = [
     "at_least",
     "first",
     "outcomes",
+    "read_document",
     "run",
     "successes",
 ]

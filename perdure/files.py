@@ -27,6 +27,12 @@ _NUMBER_CHARACTERS = 4000  # Python refuses to convert much longer ones.
 # Aliases are charged roughly the memory they take, since a short file can name millions of empty lists.
 _SCALAR_BYTES, _COLLECTION_BYTES = 8, 64
 _NO_KEY, _MERGE = object(), object()
+# What comes along from a chat or a web page, and is hard to see in a parser's complaint.
+_PASTED = {
+    "`": "; take the document out of its Markdown fence",
+    "\xa0": "; replace the no-break spaces with plain ones",
+    "\u201c": "; replace the curly quotes with straight ones",
+}
 
 
 def read_document(path: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS) -> Any:
@@ -80,7 +86,7 @@ def _json_cause(error: json.JSONDecodeError) -> str:
         return "a trailing comma is not allowed"
     if found in "/#" and error.msg.startswith(("Expecting", "Extra")):
         return "comments are not allowed; YAML has them"
-    return f"{error.msg.removesuffix(' at')}; found {quote(found)}"
+    return f"{error.msg.removesuffix(' at')}; found {quote(found)}{_PASTED.get(found, '')}"
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -130,7 +136,11 @@ def _parse_yaml(data: bytes, name: str, limits: Limits) -> Any:
         mark, begun = error.problem_mark, error.context_mark
         context = f" ({error.context} on line {begun.line + 1})" if error.context and begun else ""
         place = _place(name, mark.line + 1, mark.column + 1) if mark else name
-        raise _refusal("syntax", place, _printable(f"not YAML: {error.problem}{context}")) from None
+        raise _refusal(
+            "syntax",
+            place,
+            _printable(f"not YAML: {error.problem}{context}{_yaml_hint(data, error.problem)}"),
+        ) from None
     except YAMLError as error:
         cause = f"{getattr(error, 'reason', 'bad text')} at position {getattr(error, 'position', 0)}"
         raise _refusal("unreadable", name, f"{cause}; save it as UTF-8 text") from None
@@ -138,6 +148,15 @@ def _parse_yaml(data: bytes, name: str, limits: Limits) -> Any:
         raise _unstorable(error, name) from None
     except (AssertionError, ValueError, OverflowError) as error:  # A bad %YAML line or \U escape.
         raise _refusal("syntax", name, _printable(f"not YAML 1.2: {error}")) from None
+
+
+def _yaml_hint(data: bytes, problem: str | None) -> str:
+    if "'\\t'" in str(problem):
+        return "; indent with spaces, not tabs"
+    if data.lstrip().startswith(b"```"):
+        return _PASTED["`"]
+    # The parser takes a no-break space for text, and stumbles only further on.
+    return _PASTED["\xa0"] if re.search(rb"(?:^ *-?|:)\xc2\xa0", data, re.MULTILINE) else ""
 
 
 @attrs.define

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.files import parse_json, read_document
+from perdure import read_document
+from perdure.files import parse_json
 from perdure.graph.errors import InvalidGraph
 from perdure.graph.limits import DEFAULT_LIMITS, Limits
 
@@ -87,6 +88,11 @@ def test_aliases_become_copies(read):
         ("a: .nan", "syntax", "g.yaml:1:4", ".nan is not"),
         ("a:\n\tb: 1", "syntax", "g.yaml:2:1", "not YAML"),
         ("a: !!python/name:os.getcwd ''", "syntax", "g.yaml:1:4", "tag"),
+        ("a:\n\tb: 1", "syntax", "g.yaml:2:1", "spaces, not tabs"),
+        ("```yaml\na: 1\n```", "syntax", "g.yaml:1:1", "Markdown fence"),
+        ("```json\n{}\n```", "syntax", "g.json:1:1", "Markdown fence"),
+        ("a:\xa01\nb: 2", "syntax", "g.yaml:2:2", "no-break spaces"),
+        ("{\u201ca\u201d: 1}", "syntax", "g.json:1:2", "curly quotes"),
         ("a: !!int b", "syntax", "g.yaml:1:4", "tag"),
         ("a: {{ name }}", "syntax", "g.yaml:1:12", "a key must be text"),
         ("a: &a [*a]", "syntax", "g.yaml:1:8", "anchor"),
