@@ -25,7 +25,8 @@ COLOURS = {
 # Of several rules on one parent, the edge shows the last in this order.
 _EDGE_LABELS = {ALL_TERMINAL: "ended", ANY_SUCCESS: "any", ALL_SUCCESS: "", PREDICATE: "when"}
 # Mermaid reads HTML, Markdown, icons and formulas in a label. Within a word, these four start none of them.
-_MERMAID_SPECIAL = re.compile(r"(?!(?<=[^\W_])[ _.-](?=[^\W_]))[\W_]")
+# It also takes any line that holds "direction TB" for that statement, quoted or not.
+_MERMAID_SPECIAL = re.compile(r"(?!(?<=[^\W_])[ _.-](?=[^\W_]))[\W_]|(?<=direction) ")
 
 
 def mermaid(document: Document, states: States | None = None) -> str:

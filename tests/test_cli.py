@@ -9,11 +9,13 @@ import sqlite3
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from cli_shell import APP, APPS, node, shell, write  # noqa: F401
 
-from perdure import diagrams
+from perdure import Client, diagrams
+from perdure.cli import running
 from perdure.cli.output import with_store
 
 NASTY = '\x1b]0;x\x07\x9b2J[red]"<b>\u202e\r\nnext'
@@ -106,6 +108,39 @@ def test_validate_schema_and_chaos(cli):
     assert os.listdir() == ["g.json"]
 
 
+def test_chaos_takes_the_options_of_run_and_says_what_it_left_waiting(cli):
+    write(node("b", "browse"), node("q", "ask"))
+    Path("stand ins").mkdir()
+    Path("stand ins/json.py").write_text("fakes = {'browse': lambda: None}")  # a name that is taken
+    words = ["chaos", "g.json", "--app", f"{APPS}:pooled", "--seeds", "2", "--faults", "none"]
+    assert "--pool browsers=4" in cli(*words, code=2).err
+    words += ["--pool", "browsers=1", "--budget", "tokens=5", "--fakes", "stand ins/json.py"]
+    assert "left waiting for: 2 question; to get past a question, give --answers" in cli(*words).out
+    assert "--pool browsers=4" in cli("ui", "--app", f"{APPS}:pooled", code=2).err
+
+
+def test_a_large_graph_is_validated_once_to_start_and_once_to_resume(cli, monkeypatch):
+    echo = {"id": "e", "action": "echo", "inputs": {"value": {"input": ""}}}
+    write(echo, *(node(f"n{k}", "echo") for k in range(running.MOST_REHEARSED_NODES)))
+    start = mock.create_autospec(Client.start, side_effect=Client.start)
+    monkeypatch.setattr(Client, "start", start)
+    cli("run", "g.json", *APP, "--id", "r", "--input", "1")
+    cli("run", "g.json", *APP, "--id", "r")
+    assert [call.args[2] for call in start.call_args_list] == [1, 1]
+
+
+def test_refusals_say_what_to_type(cli):
+    write(node("d", "doubtful", key="mail"))
+    cli("run", "g.json", *APP, "--id", "r", code=3)
+    assert "--not-performed KEY" in cli("resolve", "r", "d", "resume", code=2).err
+    Path("p.yaml").write_text("ops: [{op: rerun, node: d}]")
+    assert "base_revision 1 and expected_generation 1" in cli("patch", "r", "p.yaml", code=2).err
+
+
+def test_mermaid_takes_no_label_for_a_statement():
+    assert "direction LR" not in diagrams.mermaid({"id": "g", "nodes": [node("a direction LR", "echo")]})
+
+
 def test_patch_rollback_and_their_history(cli):
     write(node("m", "mail"), node("b", "echo", ["m"], value=1), node("c", "echo"))
     now = cli.json("run", "g.json", *APP, "--id", "r")
@@ -183,6 +218,8 @@ def test_users_text_stays_text(cli):
 def test_no_password_is_printed(cli, url):
     assert with_store("perdure list", f"postgresql://{url}") == "perdure list --store postgresql://u@h/db"
     assert "secret" not in cli("list", f"postgresql://{url}", code=2).err
+    said = cli("graph", f"postgresql://{url}", "--json", code=2)
+    assert "secret" not in said.out + said.err
 
 
 def test_a_killed_run_is_resumed_by_the_id_that_it_printed(cli):

@@ -1,5 +1,6 @@
 """The `perdure` command: it parses, calls one function, and turns errors into messages and exit codes."""
 
+import gc
 import importlib
 import io
 import os
@@ -15,6 +16,9 @@ from perdure.graph.errors import EffectsInTheWay, InvalidGraph, PerdureError, St
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours
+        # A large run is millions of live objects, which the default has the collector walk again and again.
+        gc.set_threshold(20_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -40,12 +44,18 @@ def _dispatch(argv: list[str]) -> int:
     try:
         code: int = getattr(importlib.import_module(f"perdure.cli.{module}"), function)(arguments)
     except PerdureError as error:
-        _complain(error, arguments.store, arguments.json)
+        _complain(error, argv, arguments.store, arguments.json)
         return output.BAD_INPUT
     return code
 
 
-def _complain(error: PerdureError, store: str, as_json: bool) -> None:
+def _complain(error: PerdureError, argv: list[str], store: str, as_json: bool) -> None:
+    def discreet(text: str) -> str:
+        """A store's URL may have been typed where an id or a file belongs."""
+        for word in argv:
+            text = text.replace(word, output.without_password(word))
+        return text
+
     details: dict[str, Any] = {}
     lines = [str(error)]
     if isinstance(error, InvalidGraph):
@@ -55,6 +65,7 @@ def _complain(error: PerdureError, store: str, as_json: bool) -> None:
     elif isinstance(error, EffectsInTheWay):
         details = {"effects": error.effects}
         lines.append("choose with --effects, and add --dry-run to see what would follow")
-    output.note(*(f"perdure: {output.with_store_in(line, store)}" for line in lines))
+    lines += getattr(error, "__notes__", ())
+    output.note(*(f"perdure: {output.with_store_in(discreet(line), store)}" for line in lines))
     if as_json:
-        output.show_json({"error": type(error).__name__, "message": str(error), **details})
+        output.show_json({"error": type(error).__name__, "message": discreet(str(error)), **details})

@@ -1,9 +1,7 @@
 """`perdure chaos`: simulate a graph under many seeds, and say how to replay the first that fails."""
 
 import argparse
-import importlib
 import shlex
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +11,7 @@ import attrs
 
 from perdure.app import App
 from perdure.cli import output
-from perdure.cli.loading import load_value
+from perdure.cli.loading import load_fakes, load_value, pool_sizes
 from perdure.graph.errors import UsageError, quote
 
 if TYPE_CHECKING:
@@ -37,11 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--meddle", action="store_true", help="also patch, roll back, skip, cancel and freeze"
     )
     parser.add_argument(
-        "--fakes", metavar="MODULE:NAME", help="a dict of stand-ins by name, in a module or in the app's file"
+        "--fakes",
+        help="where a dict of stand-ins is, as for --app; bodies and steps without one run for real",
     )
     parser.add_argument("--answers", metavar="JSON", help="answers to questions by key, or @FILE")
-    parser.add_argument("--budget", metavar="JSON", help='the run\'s budget, such as {"tokens": 1000}')
-    parser.add_argument("--pools", metavar="JSON", help='the sizes of the app\'s pools, such as {"gpu": 1}')
 
 
 def _count(text: str) -> int:
@@ -53,25 +50,29 @@ def _count(text: str) -> int:
 def main(arguments: argparse.Namespace, app: App, graph: Any, input: Any) -> int:
     from perdure.testing import simulate
 
-    options = {
-        name: _object(getattr(arguments, name), f"--{name}") for name in ("answers", "budget", "pools")
-    }
+    options: dict[str, Any] = {"budget": dict(arguments.budget or ()), "pools": pool_sizes(arguments, app)}
+    answers = load_value(arguments.answers, "--answers")
+    if answers is not None and not isinstance(answers, dict):
+        raise UsageError("--answers must be a JSON object")
+    fakes = None if arguments.fakes is None else load_fakes(arguments.fakes)
     faults, replay = _faults(arguments.faults, arguments.meddle), arguments.seed is not None
     states: Counter[str] = Counter()
     struck: Counter[str] = Counter()
+    causes: Counter[str] = Counter()
     began, tried = time.perf_counter(), 0
     with output.prints_set_aside():
-        fakes = _fakes(arguments.fakes)
         for seed in _with_progress([arguments.seed] if replay else range(arguments.seeds)):
-            report = simulate(app, graph, input, seed, faults, fakes, **options)
+            report = simulate(app, graph, input, seed, faults, fakes, answers=answers, **options)
             tried += 1
             struck += report.faults
             if report.violations:
                 break
             states[str(report.snapshot.state)] += 1
+            causes.update(sorted({cause.code for cause in report.snapshot.waiting}))
     summary = {
         "seeds": tried,
         "states": dict(states),
+        "waiting": dict(causes),
         "faults": dict(sorted(struck.items())),
         "violations": [],
     }
@@ -104,6 +105,9 @@ def _show(summary: dict[str, Any], report: "Report", whole: bool, seconds: float
         f"runs: {_tally(summary['states'])}",
         f"faults: {_tally(summary['faults']) or 'none'}",
     )
+    if causes := summary["waiting"]:  # what lies beyond these has gone untested
+        hint = "; to get past a question, give --answers '{\"KEY\": JSON}'" if "question" in causes else ""
+        output.show(f"left waiting for: {_tally(causes)}{hint}")
 
 
 def _tally(counts: Mapping[str, int]) -> str:
@@ -116,13 +120,6 @@ def _with_progress(seeds: Iterable[int]) -> Iterator[int]:
 
     console = Console(stderr=True)
     yield from track(seeds, "simulating", console=console, transient=True, disable=not console.is_terminal)
-
-
-def _object(text: str | None, name: str) -> dict[str, Any] | None:
-    value = load_value(text, name)
-    if value is not None and not isinstance(value, dict):
-        raise UsageError(f"{name} must be a JSON object")
-    return value
 
 
 def _faults(text: str | None, meddle: bool) -> list[str] | dict[str, float]:
@@ -143,29 +140,11 @@ def _faults(text: str | None, meddle: bool) -> list[str] | dict[str, float]:
     return rates
 
 
-def _fakes(where: str | None) -> Mapping[str, Any] | None:
-    """The app has been loaded, and its folder is on the path, so its own file is found as it was imported."""
-    if where is None:
-        return None
-    source, _, name = where.rpartition(":")
-    source, name = (source, name) if source else (name, "fakes")
-    module = source.removesuffix(".py").replace("\\", "/").rpartition("/")[2]
-    if folder := source.replace("\\", "/").rpartition("/")[0]:
-        sys.path.append(folder)
-    try:
-        fakes = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise UsageError(
-            f"--fakes {quote(where)} cannot be imported: {type(error).__name__}: {error}"
-        ) from None
-    if not isinstance(fakes, Mapping):
-        raise UsageError(f"--fakes {quote(where)} is a {type(fakes).__name__}, not a dict of functions")
-    return fakes
-
-
 def _replay(arguments: argparse.Namespace, report: "Report") -> str:
     words = ["perdure", "chaos", arguments.graph]
-    for name in ("app", "input", "faults", "fakes", "answers", "budget", "pools"):
+    for name in ("app", "input", "faults", "fakes", "answers"):
         if (value := getattr(arguments, name)) is not None:
             words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    for name in ("budget", "pool"):
+        words += [f"--{name}={key}={number}" for key, number in getattr(arguments, name) or ()]
     return shlex.join([*words, *(["--meddle"] if arguments.meddle else ()), f"--seed={report.seed}"])

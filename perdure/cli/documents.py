@@ -8,13 +8,10 @@ from typing import Any
 import attrs
 
 from perdure import diagrams
-from perdure.cli import output
+from perdure.cli import inside, output
 from perdure.cli.loading import load_app, load_value, with_client
 from perdure.files import read_document
 from perdure.graph.errors import InvalidGraph, NotFound, StoreError, UsageError, quote
-from perdure.graph.plan import plan_document
-from perdure.graph.repair import current_plan
-from perdure.graph.state import State
 from perdure.runtime import Client
 
 
@@ -52,11 +49,8 @@ def chaos(arguments: Namespace) -> int:
 def graph(arguments: Namespace) -> int:
     source, revision = arguments.source, arguments.revision
 
-    def look(state: State) -> tuple[Any, dict[str, str]]:
-        return plan_document(current_plan(state)), {id: str(node.state) for id, node in state.nodes.items()}
-
     async def of_run(client: Client) -> tuple[Any, dict[str, str]]:
-        return await (await client.get(source))._view(look, revision)  # one replay, for both
+        return await inside.graph_with_states(await client.get(source), revision)
 
     if source == "-" or (os.path.exists(source) and not os.path.isdir(source)):
         if revision is not None:

@@ -6,15 +6,16 @@ import os
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 import anyio
 
+from perdure.actors.scheduler import BUILT_IN_POOLS
 from perdure.app import App
-from perdure.cli.output import prints_set_aside
+from perdure.cli.output import names, prints_set_aside
 from perdure.files import parse_json, read_document
 from perdure.graph.errors import InvalidGraph, UsageError, quote, suggest
 from perdure.handle import Run
@@ -25,14 +26,7 @@ T = TypeVar("T")
 
 def load_app(where: str) -> App:
     """`module:name` or `file.py:name`. Without a name it is `app`."""
-    source, _, name = where.rpartition(":")
-    if not source or not name.isidentifier():
-        source, name = where.removesuffix(":"), "app"
-    try:
-        with prints_set_aside():
-            module = _import(source)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"--app {quote(where)} cannot be imported: {_account(error)}") from None
+    module, source, name = _module_at(where, "app")
     found = getattr(module, name, None)
     if isinstance(found, App):
         return found
@@ -43,6 +37,35 @@ def load_app(where: str) -> App:
     raise UsageError(
         f"--app {quote(where)} is a {type(found).__name__}, not a perdure.App{hint if apps else ''}"
     )
+
+
+def load_fakes(where: str) -> Mapping[str, Any]:
+    module, source, name = _module_at(where, "fakes")
+    if not isinstance(fakes := getattr(module, name, None), Mapping):
+        raise UsageError(f"--fakes {quote(where)}: {quote(source)} has no dict of functions {quote(name)}")
+    return fakes
+
+
+def pool_sizes(arguments: Namespace, app: App) -> dict[str, int]:
+    pools = dict(arguments.pool or ())
+    used = {action.pool for action in app.registry.actions.values() if action.pool} | BUILT_IN_POOLS.keys()
+    for name in sorted(used - pools.keys() - BUILT_IN_POOLS.keys()):
+        raise UsageError(f"the app uses the pool {quote(name)}; give its size, as --pool {name}=4")
+    for name in sorted(pools.keys() - used):
+        raise UsageError(f"no action uses the pool {quote(name)}; the pools are {names(sorted(used))}")
+    return pools
+
+
+def _module_at(where: str, option: str) -> tuple[ModuleType, str, str]:
+    """The module, how it was written, and the name in it, which defaults to the option's."""
+    source, _, name = where.rpartition(":")
+    if not source or not name.isidentifier():
+        source, name = where.removesuffix(":"), option
+    try:
+        with prints_set_aside():
+            return _import(source), source, name
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"--{option} {quote(where)} cannot be imported: {_account(error)}") from None
 
 
 def _import(source: str) -> ModuleType:
@@ -61,6 +84,8 @@ def _import(source: str) -> ModuleType:
     spec = None if "." in path.stem or path.stem == "__main__" else importlib.util.find_spec(path.stem)
     if spec is not None and spec.origin and Path(spec.origin).resolve() == path:
         return importlib.import_module(path.stem)
+    if getattr(loaded := sys.modules.get("perdure_app"), "__file__", None) == str(path) and loaded:
+        return loaded  # --app and --fakes name the same file
     spec = importlib.util.spec_from_file_location("perdure_app", path)
     if spec is None or spec.loader is None:
         raise UsageError("it is not a Python module")

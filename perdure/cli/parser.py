@@ -100,6 +100,10 @@ def _budget(parser: Parser) -> None:
     )
 
 
+def _pools(parser: Parser) -> None:
+    _repeated(parser, "--pool", "NAME=SIZE", "the size of a pool", type=_pool)
+
+
 def _repeated(parser: Parser, option: str, metavar: str, about: str, **more: Any) -> None:
     parser.add_argument(option, action="append", metavar=metavar, help=f"{about}; can be repeated", **more)
 
@@ -107,7 +111,7 @@ def _repeated(parser: Parser, option: str, metavar: str, about: str, **more: Any
 def _runtime(parser: Parser, grace_seconds: int) -> None:
     add = parser.add_argument
     add("--concurrency", type=_size, default=256, metavar="N", help="bodies at once (default: 256)")
-    _repeated(parser, "--pool", "NAME=SIZE", "the size of a pool", type=_pool)
+    _pools(parser)
     about = f"how long bodies may go on after Ctrl-C or SIGTERM (default: {grace_seconds})"
     add("--grace", type=_number, default=grace_seconds, metavar="SECONDS", help=about)
     add("--loop", choices=("asyncio", "trio"), default="asyncio", help="the event loop that bodies run in")
@@ -137,6 +141,8 @@ def _about_an_app(commands: Any, chaos: bool) -> None:
     simulate = _command(commands, "chaos GRAPH", "documents:chaos", "simulate a graph under seeded faults")
     _app(simulate)
     _input(simulate)
+    _budget(simulate)
+    _pools(simulate)
     if chaos:
         from perdure.cli.chaos import add_arguments
 
@@ -220,7 +226,8 @@ def _about_the_store(commands: Any) -> None:
 
     ui = _command(commands, "ui", "upkeep:ui", "serve the web page on loopback")
     _app(ui, required=False)
-    ui.add_argument("--port", type=_port, help="0 takes any free one (default: 7373)")
+    _pools(ui)
+    ui.add_argument("--port", type=_port, default=7373, help="0 takes any free one (default: 7373)")
 
 
 def _refuse(text: str, wanted: str) -> NoReturn:

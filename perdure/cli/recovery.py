@@ -54,11 +54,16 @@ def resolve(arguments: Namespace) -> int:
         if performed.setdefault(key, value) != value:
             raise UsageError(f"two different things are said of the effect {quote(key)}")
     node, how = arguments.node, arguments.how
-    return steer(
-        arguments,
-        lambda run: run.resolve(node, how, result=result, performed=performed),
-        f"resolved {node} with {how}",
-    )
+    try:
+        return steer(
+            arguments,
+            lambda run: run.resolve(node, how, result=result, performed=performed),
+            f"resolved {node} with {how}",
+        )
+    except UsageError as error:
+        if NotPerformed.__name__ in str(error):
+            error.add_note("here, that is --performed KEY=JSON or --not-performed KEY")
+        raise
 
 
 def _receipt(text: str) -> tuple[str, Any]:

@@ -13,16 +13,17 @@ from typing import Any
 
 import anyio
 
-from perdure.actors.scheduler import BUILT_IN_POOLS
 from perdure.app import App
-from perdure.cli import output, status
-from perdure.cli.loading import load_app, load_value
+from perdure.cli import inside, output, status
+from perdure.cli.loading import load_app, load_value, pool_sizes
 from perdure.cli.racing import first
 from perdure.files import read_document
-from perdure.graph.errors import AlreadyExists, InvalidGraph, NotFound, StoreError, UsageError, quote
+from perdure.graph.errors import NotFound, StoreError, StoreUnavailable
 from perdure.graph.states import RunState
 from perdure.handle import Run
 from perdure.runtime import Client, Runtime
+
+MOST_REHEARSED_NODES = 1000  # beyond this, a second start costs more than an empty store does
 
 
 class Stop:
@@ -74,17 +75,14 @@ def run(arguments: Namespace) -> int:
         )
 
     async def resume(runtime: Runtime) -> Run:
-        try:
+        if arguments.input is not None:
             return await start(runtime, input)
-        except (AlreadyExists, InvalidGraph):
-            if arguments.input is not None:
-                raise
         created = await anext((await runtime.get(id)).events(follow=False))
         return await start(runtime, created.data["input"])
 
     async def main() -> status.Report:
         known = arguments.id is not None and await _exists(arguments.store, id)
-        if not known:
+        if not known and not _is_large(graph):
             # A start in memory meets every check that the real one will, so a refusal leaves no store behind.
             async with Runtime(":memory:", app, only=[], **options) as rehearsal:
                 await start(rehearsal, input)
@@ -127,19 +125,21 @@ def worker(arguments: Namespace) -> int:
 
 
 def _options(arguments: Namespace, app: App) -> dict[str, Any]:
-    pools = dict(arguments.pool or ())
-    used = {action.pool for action in app.registry.actions.values() if action.pool} | BUILT_IN_POOLS.keys()
-    for name in sorted(used - pools.keys() - BUILT_IN_POOLS.keys()):
-        raise UsageError(f"the app uses the pool {quote(name)}; give its size, as --pool {name}=4")
-    for name in sorted(pools.keys() - used):
-        raise UsageError(f"no action uses the pool {quote(name)}; the pools are {output.names(sorted(used))}")
+    pools = pool_sizes(arguments, app)
     return {"concurrency": arguments.concurrency, "pools": pools, "grace_seconds": arguments.grace}
+
+
+def _is_large(graph: Any) -> bool:
+    nodes = graph.get("nodes") if isinstance(graph, dict) else None
+    return isinstance(nodes, list) and len(nodes) > MOST_REHEARSED_NODES
 
 
 async def _exists(store: str, id: str) -> bool:
     try:
         async with Client(store, create=False) as client:
             await client.get(id)
+    except StoreUnavailable:
+        raise  # rather than wait for it a second time
     except (NotFound, StoreError):  # if the store is more than absent, opening it to run says so
         return False
     return True
@@ -151,7 +151,7 @@ async def _until_at_rest(run: Run) -> None:
 
         await watch(run)
     else:
-        await status.at_rest(run)
+        await inside.at_rest(run)
 
 
 def _say_stopping(arguments: Namespace) -> None:

@@ -11,7 +11,7 @@ import anyio
 import attrs
 import msgspec
 
-from perdure.cli import output
+from perdure.cli import inside, output
 from perdure.cli.loading import with_run
 from perdure.cli.racing import first
 from perdure.graph.errors import NoOutput, quote
@@ -20,7 +20,6 @@ from perdure.graph.facts import Cause
 from perdure.graph.states import NodeState, RunState
 from perdure.handle import Run
 from perdure.snapshot import NodeSnapshot, Snapshot
-from perdure.store.backend import Liveness
 
 MOST_NODES = 40
 MOST_OUTPUT_CHARACTERS = 4000
@@ -68,11 +67,6 @@ def why(arguments: Namespace) -> int:
     return output.report(arguments.json, {"run": arguments.run, "node": arguments.node, "why": words}, words)
 
 
-async def at_rest(run: Run) -> None:
-    """As `run.wait()`, without the cost of a snapshot."""
-    await run._engine.until(run.id, lambda header: header.state is not RunState.RUNNING)
-
-
 async def follow(run: Run, show: Callable[[Snapshot], None], results: bool = False) -> None:
     """Show the run as it moves, until it is not RUNNING. A large one is looked at less often."""
 
@@ -85,26 +79,23 @@ async def follow(run: Run, show: Callable[[Snapshot], None], results: bool = Fal
             await anyio.sleep(max(LEAST_PAUSE_SECONDS, 10 * (time.perf_counter() - began)))
             await anext(run.events(after=snapshot.seq), None)
 
-    await first(look, lambda: at_rest(run))
+    await first(look, lambda: inside.at_rest(run))
 
 
 async def take(run: Run, results: bool) -> Report:
-    engine = run._engine
     while True:
-        report, header = Report(await run.snapshot(results=results)), await engine.header(run.id)
+        report, header = Report(await run.snapshot(results=results)), await inside.header(run)
         if header.state is report.snapshot.state:
             break
     if header.state is RunState.SUCCEEDED:
         try:
-            report.output = await engine.output(run.id, header, typed=False)
+            report.output = await inside.plain_output(run, header)
         except NoOutput as error:
             report.remark = str(error)
     elif header.state is RunState.FAILED and header.outcome is not None:
         report.remark = header.outcome.message
-    elif header.state is RunState.RUNNING and (owner := header.owner) is not None:
-        report.unattended = await engine.store.call(lambda backend: backend.liveness(owner)) != Liveness.ALIVE
     elif header.state is RunState.RUNNING:
-        report.unattended = header.wake_at is not None and header.wake_at <= time.time()
+        report.unattended = await inside.is_unattended(run, header)
     return report
 
 

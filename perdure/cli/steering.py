@@ -5,10 +5,10 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.cli import output
+from perdure.cli import inside, output
 from perdure.cli.loading import load_value, with_run
 from perdure.files import read_document
-from perdure.graph.errors import NotFound, UsageError, quote
+from perdure.graph.errors import InvalidGraph, NotFound, UsageError, quote
 from perdure.graph.patches import Change
 from perdure.handle import Run
 
@@ -18,7 +18,7 @@ _LISTS = ("added", "removed", "rerun", "cancelled", "kept")
 def steer(arguments: Namespace, act: Callable[[Run], Awaitable[None]], done: str) -> int:
     async def acted(run: Run) -> str:
         await act(run)
-        return (await run._engine.header(run.id)).state
+        return (await inside.header(run)).state
 
     state = with_run(arguments, acted)
     return output.report(
@@ -57,7 +57,14 @@ def patch(arguments: Namespace) -> int:
         proposal = await run.proposal() if arguments.proposal else None
         if arguments.proposal and proposal is None:
             raise NotFound(f"no proposal waits in run {quote(run.id)}")
-        return await run.patch(proposal or written, arguments.effects, arguments.dry_run), proposal
+        try:
+            return await run.patch(proposal or written, arguments.effects, arguments.dry_run), proposal
+        except InvalidGraph as error:
+            if any(problem.path in ("base_revision", "expected_generation") for problem in error.problems):
+                now = await run.snapshot(results=False)
+                pair = f"base_revision {now.revision} and expected_generation {now.generation}"
+                error.add_note(f"a patch of the run as it is now has {pair}")
+            raise
 
     return _report(arguments, *with_run(arguments, apply))
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from perdure.cli import output
-from perdure.cli.loading import load_app, with_client
+from perdure.cli.loading import load_app, pool_sizes, with_client
 from perdure.graph.errors import PerdureError, quote
 
 
@@ -77,6 +77,7 @@ def ui(arguments: Namespace) -> int:
     from perdure.ui import serve
 
     app = None if arguments.app is None else load_app(arguments.app)
+    pools = None if app is None else pool_sizes(arguments, app)
     with_client(arguments, lambda client: client.list(limit=1))  # refuses a store that is not there
-    serve(arguments.store, app=app, **({} if arguments.port is None else {"port": arguments.port}))
+    serve(arguments.store, arguments.port, app, pools)
     return output.FINE

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import anyio
@@ -38,12 +38,14 @@ def create_app(
     )
 
 
-def serve(store: Location, port: int = 7373, app: App | None = None) -> None:
+def serve(
+    store: Location, port: int = 7373, app: App | None = None, pools: Mapping[str, int] | None = None
+) -> None:
     """Print the page's URL, with a fresh token, and serve it until interrupted. Port 0 takes a free one.
 
     With an `app` this process also runs the store's runs; without one it only watches and commands.
     """
-    client = Client(store, create=False) if app is None else Runtime(store, app)
+    client = Client(store, create=False) if app is None else Runtime(store, app, pools=pools)
     token = secrets.token_urlsafe(24)
     config = uvicorn.Config(
         create_app(client, token=token),
