@@ -111,6 +111,20 @@ def test_all_problems_come_at_once(app):
     assert {problem.code for problem in app.validate(document)} == codes
 
 
+def test_an_error_spells_out_twenty_problems_and_counts_the_rest(app):
+    problems = app.validate(graph(*(node(f"n{index}", "gone") for index in range(23))))
+    assert str(perdure.InvalidGraph(problems)).splitlines() == [*map(str, problems[:20]), "and 3 more"]
+
+
+def test_a_literal_that_would_read_back_as_another_value_is_refused(app):
+    class Unique(list):
+        def __eq__(self, other):
+            return self is other
+
+    [problem] = app.validate(second(inputs={"x": {"value": Unique()}}))
+    assert (problem.code, problem.message) == ("bad_value", "would not be read back from JSON as it is")
+
+
 def test_what_the_format_allows_is_valid(app):
     ended = when({"node": "é 名", "state": ["failed"]})
     checked = (

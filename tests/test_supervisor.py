@@ -279,6 +279,25 @@ async def test_the_tree_stops_in_order_however_the_host_leaves(cast, how):
     assert len(anyio.get_running_tasks()) == tasks
 
 
+async def test_a_stop_after_the_system_has_closed_does_nothing(cast):
+    async with open_system() as system:
+        address = cast.spawn(system.root, "a")
+        await cast.story()
+    address.stop_soon()
+    assert await cast.story() == "-a"
+
+
+async def test_the_hosts_error_and_a_timers_are_both_raised():
+    with pytest.raises(ExceptionGroup) as caught:
+        async with open_system() as system:
+            system.call_later(0, lambda: 1 / 0)
+            try:
+                await hang()
+            finally:
+                await boom()
+    assert {type(error) for error in caught.value.exceptions} == {ZeroDivisionError, ValueError}
+
+
 # Budgets
 
 
@@ -328,6 +347,35 @@ async def test_a_temporary_subtree_that_gives_up_disturbs_nobody(cast):
         assert (a.tell(1), b.tell(1), await cousin.ask(1)) == (False, False, 1)
 
 
+async def test_a_supervisor_that_has_given_up_does_not_give_up_again():
+    exits = []
+    async with open_system() as system:
+        top = system.root.supervise("top", on_exit=lambda _, error: exits.append(str(error.__cause__)))
+        inner = top.supervise("inner", Policy(intensity=0))
+        addresses = {name: inner.spawn(name, Actor) for name in "ab"}
+        await settled()
+        for name, address in addresses.items():
+            address.crash(ValueError(name))
+        await settled()
+        assert (exits, system.counts["restarts"]) == (["a"], 1)
+
+
+async def test_a_supervisor_that_is_stopped_while_it_gives_up_is_not_restarted(cast):
+    class Slow(Actor):
+        async def stopped(self):
+            await cast.gates["go"].wait()
+
+    async with open_system() as system:
+        inner = system.root.supervise("inner", Policy(intensity=0))
+        inner.spawn("slow", Slow)
+        cast.spawn(inner, "a").tell(boom)
+        assert await cast.story() == "+a -a"
+        inner.stop_soon()
+        await settled()
+        cast.gates["go"].set()
+        assert (await cast.story(), system.counts) == ("", {"crashes": 1})
+
+
 def in_virtual_time(main):
     return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
@@ -361,6 +409,39 @@ def test_crashes_older_than_the_period_are_forgotten(cast):
             return system.counts["restarts"]
 
     assert in_virtual_time(main) == 4
+
+
+def test_backoffs_that_overlap_start_no_child_twice(cast):
+    async def main():
+        policy = Policy("rest_for_one", period_seconds=100, backoff_seconds=10, max_backoff_seconds=20)
+        async with open_system(policy) as system:
+            a, b = (cast.spawn(system.root, name) for name in "ab")
+            for address in (b, b, a):
+                await anyio.sleep(1)
+                address.crash(OSError())
+            await anyio.sleep(60)
+            assert [await a.ask(1), await b.ask(2)] == [1, 2]
+
+    in_virtual_time(main)
+    for name in "ab":
+        signs = "".join(entry[0] for entry in cast.log if entry[1] == name)
+        assert signs == "+-" * (len(signs) // 2)
+
+
+def test_a_child_that_is_stopped_during_its_backoff_stays_stopped(cast):
+    async def main():
+        async with open_system(Policy(backoff_seconds=10, max_backoff_seconds=10)) as system:
+            address = cast.spawn(system.root, "a")
+            cast.starting["stuck"] = hang
+            cast.spawn(system.root, "stuck")
+            for _ in range(2):
+                address.tell(boom)
+                await anyio.sleep(1)
+            await address.stop()
+            await anyio.sleep(20)
+            return " ".join(cast.log)
+
+    assert in_virtual_time(main) == "+a -a +a -a"
 
 
 async def test_messages_wait_out_a_backoff(cast):
