@@ -63,7 +63,9 @@ def test_ten_thousand_seeds(thousand):
     ],
 )
 def test_real_graphs_break_no_guarantee(app, workflow, name, seeds):
-    @app.action(retry=3)
+    tasks = workflow(name)
+
+    @app.action(retry=7 + len(tasks) // 8)  # one more than the failures that can be injected
     async def task(seconds: float) -> None:
         await anyio.sleep(seconds)
 
@@ -74,7 +76,7 @@ def test_real_graphs_break_no_guarantee(app, workflow, name, seeds):
             "after": t["parents"],
             "inputs": {"seconds": {"value": t["seconds"]}},
         }
-        for t in workflow(name)
+        for t in tasks
     ]
     reports = [simulate(app, {"id": name, "nodes": nodes}, seed=seed) for seed in range(seeds)]
     assert [report.violations for report in reports] == [[]] * seeds
