@@ -118,9 +118,7 @@ class Branch:
                 if (before, after) in unsure:
                     base.update(dict.fromkeys(_differing(old, new), _CONFLICT))
             self._fill(files, shared, carry)
-            earlier = (folder for before, _ in undo for folder in self.files.empty_folders(before))
-            carried_folders = carry.files.folder.empty_folders() if carry else []
-            self.files.folder.make_folders([*self._main.empty_folders(), *carried_folders, *earlier])
+            self._keep_folders([before for before, _ in undo], carry)
             os.sync()  # After a power cut, a file that went missing would be merged as a deletion.
             self._save(base=base)
 
@@ -168,6 +166,16 @@ class Branch:
                     shutil.copyfile(main / path, root / path)
                 else:
                     (root / path).symlink_to(main / path)
+
+    def _keep_folders(self, befores: list[str], carry: "Branch | None") -> None:
+        """Make the folders that have no file in the branch, but that a rerun may expect."""
+        folders = {*self._main.empty_folders(), *(carry.files.folder.empty_folders() if carry else ())}
+        folders.update(*map(self.files.empty_folders, befores))
+        oldest = {
+            parent for tree in befores[:1] for path in self._git.files(tree) for parent in parents(path)
+        }
+        folders.update(folder for folder in oldest if (self._main.root / folder).is_dir())
+        self.files.folder.make_folders(folders)
 
     def _own_ignored(self, files: Files) -> list[str]:
         """Files made in the branch that no checkpoint holds: ignored ones, and new repositories."""

@@ -42,7 +42,8 @@ def start_due(live: LiveRun, state: State, recovering: dict[Node, None]) -> None
     if state.branch is not None and (due := progress.branch_due(state)):
         if due == "leave":
             record(state, f.Branched("left"))
-            state.unjudged = True
+            # So that the run looks again: it may have ended now, and the followers are free.
+            state.changed.extend(state.nodes[id] for id in sorted(state.branch.gates))
         elif not any(attempt.writes for attempt in live.attempts.values()):
             _start(live, "branch", files.fork_or_merge)
     if state.holds and scheduler.registry.repair and repair.next_hold(state, scheduler.limits.proposals):

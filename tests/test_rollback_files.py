@@ -1,5 +1,6 @@
 """A rollback works on a branch of the workspace, and only a verified rerun reaches the user's files."""
 
+import contextlib
 import threading
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from patch_kit import Bench, add, facts, graph, node, patch, remove, rerun, until
 
 import perdure
+from perdure.actors.workspace import WorkspaceLock
 
 pytestmark = pytest.mark.anyio
 
@@ -304,3 +306,35 @@ async def test_a_rerun_finds_the_empty_folders_that_its_node_found(bench, start,
     await run.result()
     assert read(folder / "out" / "deep") == {"report 2": "x"}
     assert (folder / "logs 2").is_dir()
+
+
+async def test_a_folder_that_two_rollbacks_empty_between_them_stays(bench, start, folder):
+    @bench.app.action(kind="execute", effect=False)
+    async def report(ctx: perdure.Context):
+        (ctx.workspace / "out" / ctx.node_id).write_text(str(bench.calls[ctx.node_id] + 1))
+        await bench.enter(ctx.node_id)
+
+    (folder / "out").mkdir()
+    run = await start(node("a", action="report"), node("b", action="report"))
+    for ops in ([rerun("a")], [rerun("a"), rerun("b")]):
+        await run.result()
+        await patch(run, *ops)
+    await run.result()
+    assert read(folder / "out") == {"a": "3", "b": "2"}
+
+
+async def test_a_run_ends_if_all_that_is_left_after_a_restart_is_to_leave_its_branch(bench, store, folder):
+    with contextlib.closing(WorkspaceLock(folder)) as lock:
+        async with perdure.Runtime(store, bench.app) as runtime:
+            run = await runtime.start(graph(EDIT, CHECK, node("w", "v", action="check")), workspace=folder)
+            await run.result()
+            bench.failing.add("v")
+            await run.rollback("e")
+            await run.wait()
+            assert lock.try_acquire()
+            await run.rollback("w")
+            await until(run, w="SKIPPED")
+            lock.close()  # the branch is made during the grace period
+    async with perdure.Runtime(store, bench.app) as runtime:
+        end = await (await runtime.get(run.id)).wait()
+    assert (end.state, read(folder)) == ("FAILED", {"e": "1"}), end.checklist()
