@@ -184,7 +184,7 @@ class Attempt:
 
     async def _enter(self) -> Outcome:
         action, scheduler = self.action, self.scheduler
-        large = [name for bound in self._inputs.values() for name in large_values(bound)]
+        large = large_values(*self._inputs.values())
         blobs = await scheduler.store.blobs(large, float("inf")) if large else {}
         if self.for_each is not None:
             return self._map(self.for_each, blobs)

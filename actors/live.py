@@ -35,8 +35,8 @@ class LiveRun:
         self.lost = False  # another owner has it, or the runtime has closed
 
     def nudge(self) -> None:
-        if self.address is not None and not self.address.depth:
-            self.address.tell(None)
+        if self.address is not None:
+            self.address.nudge()
 
     def poke(self, seq: int) -> None:
         self.behind = max(self.behind, seq)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 RETRIED = ("error", "timeout", "infrastructure", "checkpoint_failed")
 
 
-class Outcome(Struct):
+class Outcome(Struct, gc=False):
     result: Ref | None = None
     reason: str | None = None
     error: f.Error | None = None

@@ -124,7 +124,7 @@ class RunActor(Actor):
                 self.address.deliver(None)
             elif state.unsaved and journal.under_way is None:
                 self.scheduler.store.save(journal)
-            else:
+            elif self._once_saved and self._once_saved[0][0] <= journal.saved:
                 self._release_saved()
 
     def _release_saved(self) -> None:
@@ -164,8 +164,8 @@ class RunActor(Actor):
         if self._revision != state.revision:
             self._revision = state.revision
             self._news.update({group: [] for group in self.groups})
-        now = self.scheduler.world.now()
         while state.changed or state.unjudged:
+            now = self.scheduler.world.now()
             if state.unjudged:
                 repair.judge(state, self.scheduler.registry.repair is not None)
             changed, state.changed = state.changed, []
@@ -240,18 +240,18 @@ class RunActor(Actor):
             self._claim()  # first join the queues, or an urgent chain would be overtaken at each of its nodes
         while self._leaving:
             self._leaving.pop().free_slots()
-        self._claim()
+        if self._ready.stirred:
+            self._claim()
         if not state.unended:
             progress.finish(state, scheduler.registry.repair is not None)
         chores.start_due(live, state, self._recovering)
         if state.changed:
             return True
-        if (
-            self._ready.nodes
-            or live.chores
-            or not all(each.concluded(state) for each in live.attempts.values())
-        ):
+        if self._ready.nodes or live.chores:
             return False
+        for attempt in live.attempts.values():
+            if not attempt.concluded(state):
+                return False
         return self._rest()
 
     def _claim(self) -> None:

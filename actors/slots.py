@@ -52,12 +52,14 @@ class Ready:
         self._on_grant = on_grant
         self._heaps: dict[Lane, list[Entry]] = {}
         self._granted: dict[Slots, int] = {}
-        self._wanted: dict[Slots, int] = {}  # with the priority at which it waits
+        self._wanted: dict[Slots, tuple[int, int]] = {}  # the priority at which it waits, and for how many
         self._arrivals = 0
         self.nodes: set[Node] = set()
+        self.stirred = False  # without a new node or a new slot, there is nothing to take
 
     def push(self, node: Node, lane: Lane, now: float) -> None:
         self._arrivals += 1
+        self.stirred = True
         self.nodes.add(node)
         heapq.heappush(
             self._heaps.setdefault(lane, []), (-node.definition.priority, self._arrivals, now, node)
@@ -65,6 +67,7 @@ class Ready:
 
     def grant(self, slots: Slots) -> None:
         self._granted[slots] = self._granted.get(slots, 0) + 1
+        self.stirred = True
         self._on_grant()
 
     def take(self, startable: Callable[[Node, Lane], bool]) -> Iterator[tuple[Node, Lane, float]]:
@@ -90,6 +93,7 @@ class Ready:
                         else:
                             slots.free -= 1
                     yield node, lane, since
+        self.stirred = False
         if heaps or granted or self._wanted:
             self._wait()
 
@@ -107,16 +111,17 @@ class Ready:
                 if slots in self._granted:
                     continue
                 if not spare.get(slots) and not slots.free:
-                    demand = len(heap) if heap[0][0] == heap[-1][0] else 1
-                    wants[slots] = max(wants.get(slots, (-heap[0][0], 0)), (-heap[0][0], demand))
+                    want = -heap[0][0], len(heap) if heap[0][0] == heap[-1][0] else 1
+                    if slots not in wants or wants[slots] < want:
+                        wants[slots] = want
                     break
                 if spare.get(slots):
                     spare[slots] -= 1
                     self._granted[slots] = 1
-        for slots, priority in self._wanted.items():
+        for slots, (priority, _) in self._wanted.items():
             if slots not in wants or wants[slots][0] != priority:
                 slots.withdraw(self, priority)
-        self._wanted = {slots: priority for slots, (priority, _) in wants.items()}
+        self._wanted = wants
         for slots, count in spare.items():
             for _ in range(count):
                 slots.release()

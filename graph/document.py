@@ -143,8 +143,11 @@ class Reader(Checker):
         sources = {}
         if self.expect(documents, dict, path, "an object of parameter names"):
             for name, document in documents.items():
-                if type(document) is dict and len(document) == 1 and type(document.get("node")) is str:
+                alone = type(document) is dict and len(document) == 1  # the usual forms need no more checks
+                if alone and type(document.get("node")) is str:
                     sources[name] = Source("node", (document["node"],))
+                elif alone and "value" in document:
+                    sources[name] = Source("value", (), "", _encode(document["value"]))
                 else:
                     sources[name] = self.source(document, f"{path}.{name}")
         return sources

@@ -1,6 +1,6 @@
 """Binding: which stored values a node, or a run's output, receives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -25,7 +25,7 @@ class Part(Struct, array_like=True, gc=False):
     error: Error | None = None
 
 
-class Bound(Struct, array_like=True):
+class Bound(Struct, array_like=True, gc=False):
     form: str
     path: str
     parts: list[Part]
@@ -33,6 +33,8 @@ class Bound(Struct, array_like=True):
 
 
 def producers(state: State, source: Source, consumer: Node | None) -> list[Node]:
+    if source.form == "node":
+        return [state.nodes[source.nodes[0]]]
     nodes = [state.nodes[id] for id in source.nodes]
     if source.form == "first":
         for group in consumer.groups if consumer else ():
@@ -53,12 +55,12 @@ def part(node: Node) -> Part:
     )
 
 
-def bind(state: State, source: Source, nodes: list[Node]) -> Bound:
+def bind(state: State, source: Source, nodes: Iterable[Node]) -> Bound:
     if source.form == "value":
         return Bound("value", "", [], Ref("", source.literal.decode()))
     if source.form == "input":
         return Bound("input", source.path, [], state.created.input)
-    return Bound(source.form, source.path, [part(node) for node in nodes])
+    return Bound(source.form, source.path, [*map(part, nodes)])
 
 
 def bind_output(state: State) -> Bound:
@@ -68,10 +70,15 @@ def bind_output(state: State) -> Bound:
     return Bound("successes", "", [part(node) for node in last if node.state is SUCCEEDED])
 
 
-def large_values(bound: Bound) -> list[str]:
-    if bound.value is not None:
-        return [bound.value.digest] if bound.value.text is None else []
-    return [part.result.digest for part in bound.parts if part.result and part.result.text is None]
+def large_values(*bounds: Bound) -> list[str]:
+    found = []
+    for bound in bounds:
+        if bound.value is not None and bound.value.text is None:
+            found.append(bound.value.digest)
+        for part in bound.parts:
+            if part.result is not None and part.result.text is None:
+                found.append(part.result.digest)
+    return found
 
 
 def assemble(bound: Bound, read: Callable[[Ref, str, Part | None], Any]) -> Any:

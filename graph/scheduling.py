@@ -123,7 +123,7 @@ def claim(state: State, node: Node, specs: Mapping[str, Spec]) -> dict[str, Boun
         if node.item is not None and name == whole.definition.for_each:
             bound[name] = Bound("value", "", [], node.item)
             continue
-        nodes = producers(state, source, whole)
+        nodes = producers(state, source, whole) if source.nodes else ()
         bound[name] = bind(state, source, nodes)
         if nodes and node.map is None:
             named[name] = {producer.id: producer.version for producer in nodes}

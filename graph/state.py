@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+from attrs import Factory
 from msgspec import Struct
 
 from perdure.graph.errors import NotFound, quote, suggest
@@ -207,59 +209,60 @@ class Branch(Struct):
         return self.status not in ("merged", "left")
 
 
+@attrs.define(eq=False, repr=False)
 class State:
-    created: Created
-    plan: Plan  # as the run started
+    id: str
+    created: Created = attrs.field(init=False)
+    plan: Plan = attrs.field(init=False)  # as the run started
+    head: int = 0  # the number of the last fact
+    status: RunState = RunState.RUNNING
+    revision: int = 1
+    generation: int = 1
+    owner: str | None = None
+    epoch: int = 0
+    asleep: Released | None = None
+    quiet: bool = False  # paused or released, and nothing has happened since
+    stalled: Error | None = None
+    frozen: bool = False
+    causes: list[Cause] = Factory(list)
+    broken: list[str] = Factory(list)
+    status_version: int = 1
+    reported_version: int = 1
 
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self.head = 0  # the number of the last fact
-        self.status = RunState.RUNNING
-        self.revision = self.generation = 1
-        self.owner: str | None = None
-        self.epoch = 0
-        self.asleep: Released | None = None
-        self.quiet = False  # paused or released, and nothing has happened since
-        self.stalled: Error | None = None
-        self.frozen = False
-        self.causes: list[Cause] = []
-        self.broken: list[str] = []
-        self.status_version = self.reported_version = 1
+    nodes: dict[str, Node] = Factory(dict)
+    output: Source | None = None
+    actions: dict[str, Spec] = Factory(dict)
+    unended: int = 0
+    edges: int = 0
+    troubles: dict[Node, None] = Factory(dict)  # failed, cancelled or skipped by hand
+    finalizer: Node | None = None
+    writer: Node | None = None  # holds the write lease
+    entered: Node | None = None  # the writer, once it has the workspace too
+    displaced: set[int] = Factory(set)  # claims that were taken away, and whose outcome has not come in
 
-        self.nodes: dict[str, Node] = {}
-        self.output: Source | None = None
-        self.actions: dict[str, Spec] = {}
-        self.unended = 0
-        self.edges = 0
-        self.troubles: dict[Node, None] = {}  # failed, cancelled or skipped by hand
-        self.finalizer: Node | None = None
-        self.writer: Node | None = None  # holds the write lease
-        self.entered: Node | None = None  # the writer, once it has the workspace too
-        self.displaced: set[int] = set()  # claims that were taken away, and whose outcome has not come in
+    effects: dict[int, Effect] = Factory(dict)
+    loose: dict[Effect, None] = Factory(dict)  # open, with no body left to settle them
+    undoing: list[Effect] = Factory(list)  # oldest first
+    undo_revision: int = 0
+    retired: dict[str, Work] = Factory(dict)  # receipts that stand, of nodes that are gone
+    salts: dict[str, int] = Factory(dict)
+    questions: dict[str, Wait] = Factory(dict)
+    budget: dict[str, float] = Factory(dict)
+    spent: dict[str, float] = Factory(dict)
+    tokens: set[str] = Factory(set)
+    holds: dict[str, Hold] = Factory(dict)
+    proposals: int = 0
+    branch: Branch | None = None
 
-        self.effects: dict[int, Effect] = {}
-        self.loose: dict[Effect, None] = {}  # open, with no body left to settle them
-        self.undoing: list[Effect] = []  # oldest first
-        self.undo_revision = 0
-        self.retired: dict[str, Work] = {}  # receipts that stand, of nodes that are gone
-        self.salts: dict[str, int] = {}
-        self.questions: dict[str, Wait] = {}
-        self.budget: dict[str, float] = {}
-        self.spent: dict[str, float] = {}
-        self.tokens: set[str] = set()
-        self.holds: dict[str, Hold] = {}
-        self.proposals = 0
-        self.branch: Branch | None = None
-
-        # For whoever drives the run: what the fold has touched, and what it lacks.
-        self.changed: list[Node] = []
-        self.unjudged = False
-        self.wanted: set[str] = set()  # large results that conditions read
-        self.compared: Blobs = {}
-        self.documents: dict[str, Plan | bytes] = {}  # given ahead of the facts that name them
-        self.unsaved: list[Fact] = []
-        self.unsaved_blobs: Blobs = {}
-        self.midway: Callable[[], object] | None = None  # a fault point inside the fold
+    # For whoever drives the run: what the fold has touched, and what it lacks.
+    changed: list[Node] = Factory(list)
+    unjudged: bool = False
+    wanted: set[str] = Factory(set)  # large results that conditions read
+    compared: Blobs = Factory(dict)
+    documents: dict[str, Plan | bytes] = Factory(dict)  # given ahead of the facts that name them
+    unsaved: list[Fact] = Factory(list)
+    unsaved_blobs: Blobs = Factory(dict)
+    midway: Callable[[], object] | None = None  # a fault point inside the fold
 
     @property
     def ended(self) -> bool:

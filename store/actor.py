@@ -60,8 +60,7 @@ class Store:
 
     def save(self, journal: Journal) -> None:
         self.dirty[journal] = None
-        if not self.address.depth:
-            self.address.tell(None)
+        self.address.nudge()
 
     async def call(self, function: Callable[[Backend], T], patience_seconds: float = PATIENCE_SECONDS) -> T:
         """Run blocking code against the back end. It may be run more than once."""
@@ -96,7 +95,7 @@ class StoreActor(Actor):
         self._store = store
         self._calls: list[tuple[Call, Reply]] = []
         self._pause_seconds = 0.0
-        self._resting = False
+        self._resting = self._gathering = False
 
     async def receive(self, message: Call | None) -> None:
         if message is not None:
@@ -104,6 +103,12 @@ class StoreActor(Actor):
 
     async def drained(self) -> None:
         if self._store.dirty and not self._resting:
+            self._gathering = not self._gathering
+            if self._gathering and self.address.system.backlog:
+                # Turns that are queued go first: a freed slot's next claim can then share this commit.
+                self.address.deliver(None)
+                return
+            self._gathering = False
             await self._commit()
         if self._calls:
             calls, self._calls = self._calls, []

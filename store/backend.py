@@ -33,7 +33,7 @@ _RUNS_WHERE = "SELECT id, root, owner, poked FROM runs WHERE"
 _HEADER_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in _RUN_COLUMNS.split(", ")[5:])
 
 
-class Append(Struct, eq=False):
+class Append(Struct, eq=False, gc=False):
     """Facts for one run, to be stored only if `seq` is still its next number."""
 
     run: str

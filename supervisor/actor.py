@@ -133,6 +133,11 @@ class Address(Child):
         intercept = self.system.intercept
         return (intercept is not None and intercept(self, message)) or self.deliver(message)
 
+    def nudge(self) -> None:
+        """`tell(None)`, unless a message is waiting already: for an actor whose work is in `drained`."""
+        if not self._mailbox and (self.system.intercept is None or not self.system.intercept(self, None)):
+            self.deliver(None)
+
     def deliver(self, message: object, reply: Reply | None = None) -> bool:
         """`tell`, past the system's interceptor."""
         mailbox = self._mailbox

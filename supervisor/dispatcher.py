@@ -28,14 +28,14 @@ class Dispatcher:
         self._tasks = tasks
         self._slice_seconds = slice_seconds
         self._context = contextvars.copy_context()
-        self._jobs: deque[Job] = deque()
+        self.jobs: deque[Job] = deque()
         self._scopes: dict[anyio.CancelScope, None] = {}
         self._awake = 0  # workers that will look at the queue without being asked
         self._parked: Signal | None = None
         self._closed = False
 
     def submit(self, job: Job) -> None:
-        self._jobs.append(job)
+        self.jobs.append(job)
         if not self._awake:
             self._wake()
 
@@ -68,7 +68,7 @@ class Dispatcher:
     @types.coroutine
     def _drain(self, scope: anyio.CancelScope) -> Generator[Any, Any, bool]:
         """Run jobs until none is left. Returns whether this task may be used again."""
-        jobs, clock, task = self._jobs, time.perf_counter, asyncio_task()
+        jobs, clock, task = self.jobs, time.perf_counter, asyncio_task()
         slice_end = clock() + self._slice_seconds
         try:
             while jobs and not self._closed:
@@ -90,6 +90,8 @@ class Dispatcher:
                 if clock() > slice_end:
                     yield from anyio.lowlevel.checkpoint().__await__()
                     slice_end = clock() + self._slice_seconds
+                elif not jobs and task is not None:
+                    yield  # whoever has just been answered often asks again, and that is cheaper than parking
             return True
         finally:
             self._awake -= 1
@@ -104,7 +106,7 @@ class Dispatcher:
         while True:
             self._awake -= 1
             # Two for one, so that n waiting jobs all start within log n turns of the loop.
-            for _ in range(min(2, len(self._jobs) - self._awake)):
+            for _ in range(min(2, len(self.jobs) - self._awake)):
                 self._wake()
             try:
                 step, value = coroutine.send, (yield signal)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sized
 
 import anyio
 
@@ -16,6 +16,7 @@ from perdure.supervisor.tree import DEFAULT_POLICY, Policy, Supervisor
 class System:
     def __init__(self, dispatcher: Dispatcher, timers: Timers, policy: Policy) -> None:
         self.submit = dispatcher.submit
+        self.backlog: Sized = dispatcher.jobs  # the turns and jobs that are queued
         self.call_later = timers.call_later
         self.counts: Counter[str] = Counter()  # crashes, restarts, dead_letters
         # For fault injection: sees each one-way message, and returns True to take it out of delivery.
