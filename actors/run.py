@@ -1,6 +1,6 @@
 """The run actor: it claims nodes, records endings and commands, and lets go of a run that is idle."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from perdure.supervisor import Actor, Address, Reply, Restart, Timer
 # A run whose next timer is further off than this leaves memory until then.
 NEAR_SECONDS = 5.0
 MOST_SWEEP_SECONDS = 3600.0
+TURN_GROUPS = 256  # told in one turn, which bounds how many new group actors are alive at once
 
 
 class RunActor(Actor):
@@ -44,7 +45,7 @@ class RunActor(Actor):
         self._recovering: dict[Node, None] = {}
         self._timers: dict[Node, tuple[float, Timer]] = {}
         self._rung: list[tuple[Node, float]] = []
-        self._news: dict[Group, list[Node]] = {}
+        self._news: OrderedDict[Group, list[Node]] = OrderedDict()
         self._once_saved: deque[tuple[int, Callable[[], object]]] = deque()
 
     async def started(self) -> None:
@@ -122,6 +123,8 @@ class RunActor(Actor):
             if self._propagate() or self._proceed():
                 # Group actors go first, so that an ending, its verdicts and the next claims share a commit.
                 self.address.deliver(None)
+                if self._news:  # a wide fan-out, whose verdicts need not pile up
+                    self.scheduler.store.save(journal)
             elif state.unsaved and journal.under_way is None:
                 self.scheduler.store.save(journal)
             elif self._once_saved and self._once_saved[0][0] <= journal.saved:
@@ -173,9 +176,9 @@ class RunActor(Actor):
                 self._examine(node, now)
         if not self._news:
             return False
-        news, self._news = self._news, {}
-        supervisor = self.live.supervisor
-        for group, parents in news.items():
+        news, supervisor = self._news, self.live.supervisor
+        for _ in range(min(len(news), TURN_GROUPS)):
+            group, parents = news.popitem(last=False)
             if group in self.groups:
                 self.groups[group].tell(parents)
             elif supervisor is not None:

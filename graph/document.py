@@ -30,7 +30,7 @@ from perdure.graph.plan import (
     Source,
 )
 from perdure.graph.states import ENDED
-from perdure.graph.values import describe
+from perdure.graph.values import decode, describe
 
 GRAPH_FIELDS = frozenset({"id", "nodes", "output", "fail_fast", "constrained"})
 NODE_FIELDS = frozenset({"id", "action", "inputs", "for_each", "after", "optional", "priority", "on_false"})
@@ -45,6 +45,16 @@ REASONS = (
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _encode = msgspec.json.Encoder().encode
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def outline(data: bytes | str) -> Any:
+    """An encoded graph for a Reader, which decodes one node at a time: all at once take 1 KB each."""
+    try:
+        return {name: (_items if name == "nodes" else decode)(part) for name, part in _fields(data).items()}
+    except msgspec.ValidationError:
+        return decode(data)  # for the Reader to say what is wrong with it
 
 
 def id_fault(text: str, limits: Limits) -> str | None:
@@ -59,6 +69,10 @@ def id_fault(text: str, limits: Limits) -> str | None:
 
 
 class Reader(Checker):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._shared = dict[str, str]().setdefault  # one copy of each id and of each action's name
+
     def id(self, value: Any, path: str) -> bool:
         if not self.expect(value, str, path, "an id as text"):
             return False
@@ -89,7 +103,7 @@ class Reader(Checker):
             return nodes
         for index, document in enumerate(documents):
             self._place, self._id = (path, index), None
-            node = self._node(document)
+            node = self._node(decode(document) if type(document) is msgspec.Raw else document)
             if node is None:
                 continue
             if node.id in nodes:
@@ -119,7 +133,8 @@ class Reader(Checker):
         options = () if len(document) == 2 + bool(inputs) + bool(after) else self._options(document, inputs)
         if "id" not in document or not self.id(id, "id"):
             return None
-        return Definition(document["id"], action, inputs, after, _rules(inputs, after), *options)
+        id, action = self._shared(document["id"], document["id"]), self._shared(action, action)
+        return Definition(id, action, inputs, after, _rules(inputs, after), *options)
 
     def _options(self, document: dict[str, Any], inputs: dict[str, Source]) -> tuple[Any, ...]:
         for_each = None
@@ -144,8 +159,8 @@ class Reader(Checker):
         if self.expect(documents, dict, path, "an object of parameter names"):
             for name, document in documents.items():
                 alone = type(document) is dict and len(document) == 1  # the usual forms need no more checks
-                if alone and type(document.get("node")) is str:
-                    sources[name] = Source("node", (document["node"],))
+                if alone and type(id := document.get("node")) is str:
+                    sources[name] = Source("node", (self._shared(id, id),))
                 elif alone and "value" in document:
                     sources[name] = Source("value", (), "", _encode(document["value"]))
                 else:
@@ -156,8 +171,9 @@ class Reader(Checker):
         unread = Source("unread")
         if not self.expect(document, dict, path, 'an object such as {"value": ...} or {"node": ID}'):
             return unread
-        forms = [form for form in FORMS if form in document]
-        self.fields(document, path, (*FORMS, "path") if forms in ([], ["node"]) else FORMS)
+        forms = [form for form in document if form in FORMS]
+        if len(forms) != len(document):
+            self.fields(document, path, (*FORMS, "path") if forms in ([], ["node"]) else FORMS)
         if len(forms) != 1:
             if forms or document.keys() <= {"path"}:
                 self.problem("bad_value", path, f"give exactly one of {', '.join(FORMS)}")
@@ -183,7 +199,7 @@ class Reader(Checker):
         if not values:
             self.problem("empty_group", path, "name at least one node")
         return tuple(
-            value
+            self._shared(value, value)
             for index, value in enumerate(values)
             if type(value) is str or self.expect(value, str, f"{path}[{index}]", "an id as text")
         )

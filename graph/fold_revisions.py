@@ -6,12 +6,12 @@ from typing import Any
 
 from perdure.graph import facts as f
 from perdure.graph import receipts
-from perdure.graph.document import Reader
+from perdure.graph.document import Reader, outline
 from perdure.graph.limits import Limits
 from perdure.graph.plan import Plan
 from perdure.graph.state import UNDESCRIBED, Branch, Hold, Node, Span, State, Work
 from perdure.graph.states import ENDED, PENDING, TAINTED, WAITING, RunState
-from perdure.graph.values import Ref, decode
+from perdure.graph.values import Ref
 
 _UNLIMITED = Limits(id_characters=sys.maxsize)
 
@@ -19,7 +19,7 @@ _UNLIMITED = Limits(id_characters=sys.maxsize)
 def plan_of(state: State, document: Ref) -> Plan:
     """A stored document was valid when it was stored, under whatever limits held then."""
     given = state.documents.get(document.digest) or document.text or ""
-    return given if isinstance(given, Plan) else Reader(_UNLIMITED).graph(decode(given))
+    return given if isinstance(given, Plan) else Reader(_UNLIMITED).graph(outline(given))
 
 
 def _patched(state: State, fact: f.Patched) -> None:

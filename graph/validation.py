@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from perdure.graph.document import Reader
+from perdure.graph.document import Reader, outline
 from perdure.graph.errors import BadValue, InvalidGraph, Problem, quote
 from perdure.graph.limits import Limits
 from perdure.graph.plan import PREDICATE, Definition, Plan, Source, Spec
@@ -38,7 +38,7 @@ def too_many(count: int, limit: str, limits: Limits) -> Problem:
 def validate(data: bytes, limits: Limits, specs: Specs | None, fits: Fits | None = None) -> Plan:
     """The plan in an encoded document, or InvalidGraph. Without `specs`, the actions go unchecked."""
     reader = Reader(limits)
-    plan = reader.graph(decode(data))
+    plan = reader.graph(outline(data))
     nodes = plan.nodes
     seen: set[str] = set()
     suspects = {}  # every cycle and every unknown parent has a node that names one not yet seen

@@ -154,8 +154,9 @@ class StoreActor(Actor):
         store.counts["appends"] += len(appends)
         for index, (journal, append) in enumerate(zip(journals, appends, strict=True)):
             del store.dirty[journal]
-            if append.blobs:
-                store.remember(append.blobs)
+            if append.blobs:  # values, for the nodes that come next; a graph is not read that way
+                graph = append.created.graph.digest
+                store.remember({name: data for name, data in append.blobs.items() if name != graph})
             if outcomes[index] is Saving.SAVED and store.on_saved is not None:
                 store.on_saved(journal.state, append.seq, append.facts)
             journal.settle(outcomes[index])

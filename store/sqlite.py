@@ -205,7 +205,10 @@ class FileBackend(SQLite):
 def _connect(path: Path, mode: str, wait: bool = True) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?mode={mode}"
     timeout = BUSY_SECONDS if wait else 0
-    return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+    # Few cached statements: an insert of many rows is large, and its exact size seldom comes again.
+    return sqlite3.connect(
+        uri, timeout, isolation_level=None, check_same_thread=False, cached_statements=24, uri=True
+    )
 
 
 class Memory:

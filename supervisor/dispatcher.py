@@ -22,6 +22,8 @@ from perdure.supervisor.native import Signal, asyncio_task, new_signal
 # to leave its task as it found it.
 Job = Callable[[anyio.CancelScope], Coroutine[Any, Any, bool | None]]
 
+SPARE_WORKERS = 4
+
 
 class Dispatcher:
     def __init__(self, tasks: TaskGroup, slice_seconds: float) -> None:
@@ -31,7 +33,7 @@ class Dispatcher:
         self.jobs: deque[Job] = deque()
         self._scopes: dict[anyio.CancelScope, None] = {}
         self._awake = 0  # workers that will look at the queue without being asked
-        self._parked: Signal | None = None
+        self._parked: list[Signal] = []
         self._closed = False
 
     def submit(self, job: Job) -> None:
@@ -48,19 +50,18 @@ class Dispatcher:
         if self._closed:
             return
         self._awake += 1
-        parked, self._parked = self._parked, None
-        if parked is None or parked.done():
-            self._tasks.start_soon(self._work)
-        else:
+        if self._parked and not (parked := self._parked.pop()).done():
             parked.set_result(None)
+        else:
+            self._tasks.start_soon(self._work)
 
     async def _work(self) -> None:
         # Shielded, so that an ordered shutdown still has workers when the host is being cancelled.
         with anyio.CancelScope(shield=True) as scope:
             self._scopes[scope] = None
             try:
-                while await self._drain(scope) and self._parked is None and not self._closed:
-                    self._parked = parked = new_signal()
+                while await self._drain(scope) and len(self._parked) < SPARE_WORKERS and not self._closed:
+                    self._parked.append(parked := new_signal())
                     await parked
             finally:
                 del self._scopes[scope]

@@ -85,7 +85,7 @@ def typed_chain(size: int) -> Case:
         graph.output = node
         return graph
 
-    return make, {"text": evaluate(chain(size), SEED), "depth": size - 1}
+    return make, Note(evaluate(chain(size), SEED), size - 1)
 
 
 def recording(size: int, as_effects: bool) -> Case:
