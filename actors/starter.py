@@ -15,6 +15,7 @@ from perdure.graph import validation
 from perdure.graph.document import id_fault
 from perdure.graph.errors import AlreadyExists, Frozen, NotFound, UsageError, WorkspaceError, quote
 from perdure.graph.fold import record
+from perdure.graph.limits import Limits
 from perdure.graph.patches import Catalogue
 from perdure.graph.plan import Plan, Spec, node_document, plan_document
 from perdure.graph.state import State
@@ -45,6 +46,10 @@ class Request(Struct):
 
 def as_document(graph: Any) -> Any:
     return getattr(graph, "_document", graph)  # a Graph, without the copy that to_dict makes
+
+
+def run_id_fault(id: object, limits: Limits) -> str | None:
+    return id_fault(id.replace("[", ""), limits) if isinstance(id, str) else "an id must be text"
 
 
 class Starter:
@@ -90,12 +95,8 @@ class Starter:
         app_version: str | None,
     ) -> str:
         engine = self._engine
-        if id is not None:
-            fault = (
-                id_fault(id.replace("[", ""), engine.limits) if isinstance(id, str) else "an id must be text"
-            )
-            if fault:
-                raise UsageError(f"the run id {quote(id)} cannot be used: {fault}")
+        if id is not None and (fault := run_id_fault(id, engine.limits)):
+            raise UsageError(f"the run id {quote(id)} cannot be used: {fault}")
         created = self._created(request)
         created.budget, created.app_version = check_amounts(budget) if budget is not None else {}, app_version
         if workspace is not None:

@@ -164,7 +164,12 @@ def _check_parameters(reader: Reader, node: Definition, spec: Spec) -> None:
             reader.report("bad_arguments", node.id, _field(node, name), message)
     for name, required in spec.parameters.items():
         if required and name not in node.inputs:
-            reader.report("bad_arguments", node.id, "inputs", f"{action} needs the input {quote(name)}")
+            hint = (
+                "; if that is its context, annotate it as perdure.Context"
+                if name in ("ctx", "context")
+                else ""
+            )
+            reader.report("bad_arguments", node.id, "inputs", f"{action} needs the input {quote(name)}{hint}")
 
 
 def _check_literal(reader: Reader, node: Definition, name: str, fits: Fits | None) -> None:

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -12,9 +13,10 @@ import anyio
 from perdure import upkeep
 from perdure.actors.engine import Engine, open_engine
 from perdure.actors.scheduler import Options
+from perdure.actors.starter import run_id_fault
 from perdure.actors.world import World
 from perdure.app import App
-from perdure.graph.errors import RunWaiting, UsageError, quote
+from perdure.graph.errors import NotFound, RunWaiting, UsageError, quote
 from perdure.graph.limits import DEFAULT_LIMITS, Limits
 from perdure.graph.states import RunState
 from perdure.handle import Run
@@ -100,6 +102,9 @@ class Client:
         return Run(engine, await engine.starter.start(request, id, workspace, budget, version))
 
     async def get(self, id: str) -> Run:
+        # Not by the limit on its length: a child's id is longer, and limits differ between runtimes.
+        if fault := run_id_fault(id, Limits(id_characters=sys.maxsize)):
+            raise NotFound(f"no run has the id {quote(id)}: {fault}")
         await self._engine.header(id)
         return Run(self._engine, id)
 
@@ -160,7 +165,7 @@ class Runtime(Client):
         if not isinstance(app, App):
             raise UsageError("a Runtime needs a perdure.App; to only watch and command runs, use a Client")
         super().__init__(store, limits=limits, world=world)
-        scope = None if only is None else frozenset(only)
+        scope = None if only is None else frozenset([only] if isinstance(only, str) else only)
         self._app, self._options = (
             app,
             Options(concurrency, dict(pools or {}), grace_seconds, sweep_seconds, scope),
@@ -188,6 +193,12 @@ def run(
     """
     if id is None:
         raise UsageError("perdure.run needs an id, so that running the script again resumes the run")
+
+    with contextlib.suppress(anyio.NoEventLoopError):
+        anyio.current_time()
+        raise UsageError(
+            "perdure.run starts its own event loop; inside one, use `async with perdure.Runtime(...)`"
+        )
 
     async def main() -> Any:
         async with Runtime(store or default_store(), app, only=[id], **options) as runtime:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -16,6 +17,8 @@ from perdure.store.sqlite import FileBackend, Memory, MemoryBackend
 T = TypeVar("T")
 
 Location = str | os.PathLike[str] | Memory | Backend
+
+_MEANT_FOR_POSTGRES = re.compile(r"^\s*postgres(ql)?[:+]|(^|\s)(host|dbname|password)\s*=", re.IGNORECASE)
 
 
 class Driver(Protocol):
@@ -60,6 +63,9 @@ def backend_at(location: Location, create: bool, owning: bool) -> Backend:
         from perdure.store.postgres_server import Server
 
         return PostgresBackend(Server(location), create)
+    if isinstance(location, str) and _MEANT_FOR_POSTGRES.search(location):
+        # Taken for a path, it would put a password into a file's name, and into messages.
+        raise UsageError("a store on Postgres is written as postgresql://user:password@host:port/database")
     return FileBackend(location, create, scan=owning)
 
 

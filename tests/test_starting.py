@@ -117,3 +117,41 @@ async def test_a_deep_chain_validates_skips_rolls_back_and_runs(app, stage, anyi
         assert len((await run.rollback("n0")).rerun) == depth
         assert await run.result() == {last: last}
     assert len(stage.order) == depth + 1
+
+
+@pytest.mark.parametrize(
+    "location", ["host=h password=hunter2", "postgresql:/u:hunter2@h/db", "Postgres:hunter2"]
+)
+async def test_a_mistyped_postgres_address_makes_no_file_and_shows_no_password(
+    location, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(perdure.UsageError, match="postgresql://user") as refusal:
+        async with perdure.Client(location):
+            pass
+    assert ("hunter2" in str(refusal.value), list(tmp_path.iterdir())) == (False, [])
+
+
+@pytest.mark.parametrize("id", ["\ud800", "a\0", "", 7], ids=["surrogate", "nul", "empty", "number"])
+async def test_an_id_that_no_run_can_have_is_not_found(store, id):
+    async with perdure.Client(store) as client:
+        with pytest.raises(perdure.NotFound, match="no run has the id"):
+            await client.get(id)
+
+
+async def test_only_takes_a_lone_id(app, store, stage):
+    async with perdure.Runtime(store, app, only="r1") as runtime:
+        await (await runtime.start(chain(2), id="r1")).result()
+        await runtime.start(chain(2), id="r")
+    assert len(stage.order) == 2
+
+
+async def test_run_inside_an_event_loop_points_to_runtime(app, store):
+    with pytest.raises(perdure.UsageError, match=r"async with perdure\.Runtime"):
+        perdure.run(chain(1), app=app, store=store, id="r")
+
+
+def test_a_context_without_its_annotation_is_pointed_out(app):
+    app.action(lambda ctx: None, name="work")
+    [problem] = app.validate(graph({"id": "a", "action": "work"}))
+    assert "annotate it as perdure.Context" in problem.message
