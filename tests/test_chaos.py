@@ -26,11 +26,11 @@ def chain(*actions):
     return {"id": "chain", "nodes": nodes}
 
 
-def sweep(seeds):
+def sweep(seeds, asked=EVERYTHING):
     """Explore random cases. Returns what went wrong by seed, and the counts of faults and of points."""
     wrong, faults, points = {}, Counter(), Counter()
     for seed in seeds:
-        report, more = explore(seed)
+        report, more = explore(seed, asked)
         faults, points = faults + report.faults, points + report.points
         if report.violations or more:
             wrong[seed] = [*map(str, report.violations), *more]
@@ -38,7 +38,9 @@ def sweep(seeds):
 
 
 def test_random_graphs_break_no_guarantee_and_every_fault_and_point_fires():
-    wrong, faults, points = sweep(range(200))
+    # Few commits hold an answer, so chance alone may spare them.
+    aimed = (*EVERYTHING, "process_loss@before_answer", "process_loss@after_answer")
+    wrong, faults, points = sweep(range(200), aimed)
     assert wrong == {}
     assert set(faults) == set(EVERYTHING)
     assert set(points) == set(POINTS)
