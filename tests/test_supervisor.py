@@ -193,6 +193,17 @@ async def test_two_crashes_at_once_leave_everyone_running(cast, strategy):
         assert last == dict.fromkeys("ac" if strategy == "one_for_one" else "abc", "+")
 
 
+async def test_two_restarts_that_wait_for_the_same_stop_start_each_child_once(cast):
+    async with open_system(Policy("one_for_all", **AT_ONCE)) as system:
+        cast.spawn(system.root, "a")
+        addresses = [system.root.spawn(name, Actor) for name in "bc"]
+        await cast.story()
+        for address in addresses:
+            address.crash(OSError())
+        assert (await cast.story(), system.counts["restarts"]) == ("-a +a", 2)
+        assert [await address.ask(None) for address in addresses] == [None, None]
+
+
 # Starting and stopping
 
 
