@@ -23,7 +23,7 @@ Insert = tuple[str, Sequence[Row], str]  # a table with its columns, rows, and w
 Commit = tuple[int, float, list[AnyFact]]  # the number of its first fact, its time, its facts
 
 _encode = msgspec.json.Encoder().encode
-_decode_commits = msgspec.json.Decoder(list[Commit]).decode
+_decode_columns = msgspec.json.Decoder(tuple[list[int], list[float], list[list[AnyFact]]]).decode
 _decode_outcome = msgspec.json.Decoder(Outcome).decode
 
 _RUN_COLUMNS = (
@@ -228,12 +228,17 @@ class Backend(abc.ABC):
 
     def commits(self, uid: str, after: int, limit: int) -> list[Commit]:
         """The commits that begin after a sequence number. As one row: each row costs a wait for the GIL."""
-        joined = self.joined.format("'[' || seq || ',' || at || ',' || facts || ']'")
+        joined = ", ".join(map(self.joined.format, ("seq", "at", "facts")))
         page = "SELECT seq, at, facts FROM commits WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
-        [(text,)] = self.execute(f"SELECT {joined} FROM ({page}) AS page", [uid, after, limit])
+        [columns] = self.execute(f"SELECT {joined} FROM ({page}) AS page", [uid, after, limit])
         try:
-            commits = _decode_commits(f"[{text or ''}]")
-        except msgspec.MsgspecError as error:
+            commits = list(
+                zip(
+                    *_decode_columns("[[{}],[{}],[{}]]".format(*(text or "" for text in columns))),
+                    strict=True,
+                )
+            )
+        except (msgspec.MsgspecError, ValueError) as error:
             raise StoreError(f"{self.name} is damaged: a run's facts cannot be read ({error})") from None
         return sorted(commits, key=lambda commit: commit[0])
 

@@ -22,7 +22,7 @@ CREATION_LOCK = 0x50455244
 
 class PostgresBackend(Backend):
     poll_seconds = 0.25
-    joined = "string_agg({}, ',')"
+    joined = "string_agg({}::text, ',')"
 
     def __init__(self, server: Server, create: bool = True) -> None:
         self.server, self.name, self._create = server, server.name, create

@@ -89,6 +89,8 @@ class Dispatcher:
                 if scope.cancel_called:
                     return False
                 if clock() > slice_end:
+                    if self._awake > 1:
+                        break  # or the host would wait for a slice of each, in every turn of the loop
                     yield from anyio.lowlevel.checkpoint().__await__()
                     slice_end = clock() + self._slice_seconds
                 elif not jobs and task is not None:
