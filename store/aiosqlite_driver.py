@@ -1,11 +1,12 @@
-"""The driver for SQLite under asyncio."""
+"""The driver under asyncio. Postgres uses its thread too, since a trip there is cheaper than one by anyio."""
 
-import sqlite3
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
 import aiosqlite
 import anyio.to_thread
+
+from perdure.store.backend import Backend
 
 T = TypeVar("T")
 
@@ -13,8 +14,12 @@ T = TypeVar("T")
 class Aiosqlite(aiosqlite.Connection):
     """Runs a whole transaction in one trip to the thread, so that a busy loop never holds the write lock."""
 
-    def __init__(self, connector: Callable[[], sqlite3.Connection]) -> None:
-        super().__init__(connector, iter_chunk_size=64)
+    def __init__(self, backend: Backend) -> None:
+        def connect() -> Any:
+            backend.open()
+            return backend  # all that aiosqlite does with it is to close it
+
+        super().__init__(connect, iter_chunk_size=64)
         self._thread.daemon = True  # or a host that exits without closing would hang
 
     async def start(self) -> "Aiosqlite":

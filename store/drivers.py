@@ -70,10 +70,11 @@ def backend_at(location: Location, create: bool, owning: bool) -> Backend:
 
 
 async def connect(backend: Backend) -> Driver:
-    if isinstance(backend, FileBackend) and anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
+    inline = isinstance(backend, MemoryBackend)
+    if not inline and anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
         from perdure.store.aiosqlite_driver import Aiosqlite
 
-        return await Aiosqlite(backend.open).start()
-    driver: Driver = Inline() if isinstance(backend, MemoryBackend) else Threaded()
+        return await Aiosqlite(backend).start()
+    driver: Driver = Inline() if inline else Threaded()
     await driver.call(backend.open)
     return driver
