@@ -1,6 +1,6 @@
 """How an entry into a body ended, and the facts that say so. The policies of the kinds live here."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
@@ -107,8 +107,8 @@ def _move_on(attempt: "Attempt", outcome: Outcome, state: State, node: Node) -> 
             scheduling.end(state, node, FAILED, "too_large", error)
         else:
             record(state, f.Expanded(node.id, node.claim, node.attempt, outcome.items))
-    elif outcome.error is not None and outcome.reason is not None:
-        _fail(attempt, outcome, outcome.reason, outcome.error, state, node)
+    else:
+        _fail(attempt, outcome, cast(str, outcome.reason), cast(f.Error, outcome.error), state, node)
 
 
 def _fail(

@@ -176,12 +176,12 @@ class RunActor(Actor):
                 self._examine(node, now)
         if not self._news:
             return False
-        news, supervisor = self._news, self.live.supervisor
+        news, supervisor = self._news, self.address.parent
         for _ in range(min(len(news), TURN_GROUPS)):
             group, parents = news.popitem(last=False)
             if group in self.groups:
                 self.groups[group].tell(parents)
-            elif supervisor is not None:
+            else:
                 self.groups[group] = supervisor.spawn(
                     group.node.id, partial(GroupActor, self, group), restart=Restart.TRANSIENT
                 )

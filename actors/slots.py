@@ -107,17 +107,14 @@ class Ready:
         spare, self._granted = self._granted, {}
         wants: dict[Slots, tuple[int, int]] = {}
         for lane, heap in self._heaps.items():
-            for slots in lane:
-                if slots in self._granted:
-                    continue
-                if not spare.get(slots) and not slots.free:
-                    want = -heap[0][0], len(heap) if heap[0][0] == heap[-1][0] else 1
-                    if slots not in wants or wants[slots] < want:
-                        wants[slots] = want
-                    break
-                if spare.get(slots):
+            lacking = next(s for s in lane if not (s.free or spare.get(s) or s in self._granted))
+            for slots in lane[: lane.index(lacking)]:
+                if spare.get(slots) and slots not in self._granted:
                     spare[slots] -= 1
                     self._granted[slots] = 1
+            want = -heap[0][0], len(heap) if heap[0][0] == heap[-1][0] else 1
+            if lacking not in wants or wants[lacking] < want:
+                wants[lacking] = want
         for slots, (priority, _) in self._wanted.items():
             if slots not in wants or wants[slots][0] != priority:
                 slots.withdraw(self, priority)

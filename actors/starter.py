@@ -131,12 +131,12 @@ class Starter:
         )
 
     async def _create(self, request: Request, id: str, created: f.Created) -> None:
-        engine = self._engine
+        engine, again = self._engine, False
         while True:
-            if id not in (engine.scheduler.live if engine.scheduler else ()) and await self._try(
-                request, id, created
-            ):
+            live = engine.scheduler is not None and id in engine.scheduler.live
+            if not live and await self._try(request, id, created, again):
                 return
+            again = True
             try:
                 stored, plan = await engine.view(id, lambda state: (state.created, state.plan))
             except NotFound:
@@ -154,16 +154,20 @@ class Starter:
             engine.attend(id, stored.root or id)
             return
 
-    async def _try(self, request: Request, id: str, created: f.Created) -> bool:
+    async def _try(self, request: Request, id: str, created: f.Created, again: bool) -> bool:
         engine, scheduler = self._engine, self._engine.scheduler
         state = State(id)
         state.documents[request.graph.digest] = request.plan
         state.unsaved_blobs.update(request.blobs)
         record(state, created)
         mine = scheduler is not None and created.app_version in (None, scheduler.registry.version)
-        if scheduler is None or not mine or not scheduler.takes(id, created.root or id):
+        # An actor would take the store's refusal for a crash, so only a plain commit can raise it.
+        if again or scheduler is None or not mine or not scheduler.takes(id, created.root or id):
             append, _ = history.take(state, engine.world.now(), None)
-            return await engine.store.call(lambda backend: backend.commit([append])) == [Saving.SAVED]
+            saved = await engine.store.call(lambda backend: backend.commit([append])) == [Saving.SAVED]
+            if saved and mine:
+                engine.attend(id, created.root or id)
+            return saved
         # The run is born owned, so that its first claims share the commit that creates it.
         record(state, f.Adopted(scheduler.owner, 1))
         address = scheduler.attend(id, state).address

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from perdure.graph import facts as f
 from perdure.graph import receipts
@@ -231,10 +231,10 @@ def _proposed(state: State, fact: f.Proposed) -> None:
 
 
 def _branched(state: State, fact: f.Branched) -> None:
-    if state.branch is not None:
-        state.branch.status, state.branch.detail = fact.status, fact.detail
-        if fact.status == "open":  # from now on, a later branch has only this one to carry
-            state.branch.undo, state.branch.carry = [], state.branch.revision
+    branch = cast(Branch, state.branch)
+    branch.status, branch.detail = fact.status, fact.detail
+    if fact.status == "open":  # from now on, a later branch has only this one to carry
+        branch.undo, branch.carry = [], branch.revision
 
 
 HANDLERS: dict[type[f.Fact], Callable[[State, Any], None]] = {

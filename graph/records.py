@@ -1,6 +1,7 @@
 """Decisions on what a running body asks to record. Each may be asked twice, and then changes nothing."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from perdure.graph import facts as f
 from perdure.graph.errors import quote
@@ -25,10 +26,7 @@ def wait(state: State, node: Node, fact: f.Asked | f.Slept) -> Wait:
         if isinstance(fact, f.Asked):
             fact.question = f"q{state.head + 1}"
         record(state, fact)
-    known = records[fact.key]
-    if not isinstance(known, Wait):
-        raise TypeError(known)
-    return known
+    return cast(Wait, records[fact.key])
 
 
 def intend(state: State, node: Node, intent: f.Intended) -> Effect:
@@ -62,10 +60,7 @@ def intend(state: State, node: Node, intent: f.Intended) -> Effect:
     elif intent.child is not None:
         intent.child = f"{state.id[-200:]}/{state.created.uid[-8:]}-{state.head + 1}"
     record(state, intent)
-    effect = work.records[intent.key]
-    if not isinstance(effect, Effect):
-        raise TypeError(effect)
-    return effect
+    return cast(Effect, work.records[intent.key])
 
 
 def settle(state: State, receipt: f.Settled, claim: int) -> None:

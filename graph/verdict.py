@@ -56,9 +56,8 @@ class _Judge:
         causes = [
             self.broken[parent] for g in blocked for parent in self._parents(g) if parent in self.broken
         ]
-        if causes:
-            self.broken[node] = max(causes, key=lambda cause: (not cause.declined, cause.version))
-        return news or bool(causes)
+        self.broken[node] = max(causes, key=lambda cause: (not cause.declined, cause.version))
+        return True
 
     def _can_hold(self, group: Group) -> bool:
         rule = group.rule

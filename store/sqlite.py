@@ -207,7 +207,7 @@ def _connect(path: Path, mode: str, wait: bool = True) -> sqlite3.Connection:
     timeout = BUSY_SECONDS if wait else 0
     # Few cached statements: an insert of many rows is large, and its exact size seldom comes again.
     return sqlite3.connect(
-        uri, timeout, isolation_level=None, check_same_thread=False, cached_statements=24, uri=True
+        uri, timeout=timeout, isolation_level=None, check_same_thread=False, cached_statements=24, uri=True
     )
 
 

@@ -106,6 +106,8 @@ class Address(Child):
         "retired",
     )
 
+    parent: "Supervisor"
+
     def __init__(
         self, parent: "Supervisor", name: str, factory: Callable[[], Actor], restart: Restart, capacity: int
     ) -> None:
@@ -204,8 +206,7 @@ class Address(Child):
                     self._fresh = False
                     if type(actor).started is not Actor.started:
                         await actor.started()
-                        if self.parent:
-                            self.parent._started(self)
+                        self.parent._started(self)
                 mailbox, left = self._mailbox, TURN_MESSAGES
                 while mailbox and left and not self._ending:
                     left -= 1
@@ -213,8 +214,7 @@ class Address(Child):
                     answer = await actor.receive(message)
                     if self._reply is not None:
                         self._reply.set(answer)
-                if self._room is not None:
-                    self._make_room()
+                self._make_room()
                 if not self._ending:
                     await actor.drained()
         except (KeyboardInterrupt, GeneratorExit):
@@ -256,7 +256,7 @@ class Address(Child):
             halted.set()
             if cause is not None:
                 logger.warning("%r crashed while it was being stopped", self.path, exc_info=cause)
-        elif self.parent:
+        else:
             self.parent._exited(self, cause)
 
     async def _halt(self) -> None:
@@ -277,8 +277,7 @@ class Address(Child):
             stopped = ActorStopped(f"{self.path} stopped before it answered")
             stopped.__cause__ = self._error
             next(reversed(self._owed)).fail(stopped)
-        if self._room is not None:
-            self._make_room()
+        self._make_room()
 
     def _make_room(self) -> None:
         if self._room is not None:

@@ -1,5 +1,6 @@
 """What a supervisor needs of a child, be it an actor or another supervisor."""
 
+import abc
 import enum
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ class Restart(enum.StrEnum):
     TEMPORARY = "temporary"  # never restarted
 
 
-class Child:
+class Child(abc.ABC):
     __slots__ = ("name", "parent", "restart", "system")
 
     name: str
@@ -30,6 +31,8 @@ class Child:
 
     async def stop(self) -> None:
         """Stop for good, without waiting for queued messages. Returns once it has stopped."""
+        if self.system.root._retired:
+            return
         stopped = anyio.Event()
 
         async def job(_: anyio.CancelScope) -> None:
@@ -48,14 +51,14 @@ class Child:
         await self._halt()
         self._retire()
 
+    @abc.abstractmethod
     def _start(self) -> bool:
         """Begin to run. If this returns False, the child tells its parent later that it has started."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     async def _halt(self) -> None:
         """Stop running, in a way that allows another start."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _retire(self) -> None:
         """There will be no other start."""
-        raise NotImplementedError

@@ -16,7 +16,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from perdure.supervisor.native import Signal, asyncio_task, new_signal
+from perdure.supervisor.native import Signal, asyncio_task, new_signal, was_set
 
 # A job gets the scope that cancels it. It returns True if it ran code that cannot be trusted
 # to leave its task as it found it.
@@ -33,6 +33,7 @@ class Dispatcher:
         self.jobs: deque[Job] = deque()
         self._scopes: dict[anyio.CancelScope, None] = {}
         self._awake = 0  # workers that will look at the queue without being asked
+        self._starting: set[object] = set()  # those among them whose tasks have not begun
         self._parked: list[Signal] = []
         self._closed = False
 
@@ -53,16 +54,38 @@ class Dispatcher:
         if self._parked and not (parked := self._parked.pop()).done():
             parked.set_result(None)
         else:
-            self._tasks.start_soon(self._work)
+            self._starting.add(name := object())
+            self._tasks.start_soon(self._work, name)
+            if task := asyncio_task():
+                # Closing its loop, asyncio cancels every task, and one that has not begun then never does.
+                task.get_loop().call_soon(self._give_up_on, name)
 
-    async def _work(self) -> None:
+    def _give_up_on(self, name: object) -> None:
+        if name in self._starting:
+            self._starting.remove(name)
+            self._leave()
+
+    def _leave(self) -> None:
+        """A worker that was counted as awake will not look at the queue again."""
+        self._awake -= 1
+        if self.jobs and not self._awake:
+            self._wake()
+
+    async def _work(self, name: object) -> None:
+        self._awake += name not in self._starting  # it was only late
+        self._starting.discard(name)
         # Shielded, so that an ordered shutdown still has workers when the host is being cancelled.
         with anyio.CancelScope(shield=True) as scope:
             self._scopes[scope] = None
             try:
                 while await self._drain(scope) and len(self._parked) < SPARE_WORKERS and not self._closed:
                     self._parked.append(parked := new_signal())
-                    await parked
+                    try:
+                        await parked
+                    except BaseException:
+                        if was_set(parked):
+                            self._leave()
+                        raise
             finally:
                 del self._scopes[scope]
 
@@ -97,9 +120,7 @@ class Dispatcher:
                     yield  # whoever has just been answered often asks again, and that is cheaper than parking
             return True
         finally:
-            self._awake -= 1
-            if jobs and not self._awake:
-                self._wake()
+            self._leave()
 
     def _follow(
         self, coroutine: Coroutine[Any, Any, bool | None], run: Callable[..., Any], signal: Any

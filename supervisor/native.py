@@ -46,6 +46,11 @@ def new_signal() -> Signal:
     return signal
 
 
+def was_set(signal: Any) -> bool:
+    """A future is done, too, when the task that awaits it has been cancelled."""
+    return bool(signal.done()) and (isinstance(signal, _EventSignal) or not signal.cancelled())
+
+
 def cancel_pending() -> bool:
     """Whether something has called `cancel()` on the running asyncio task."""
     task = asyncio_task()

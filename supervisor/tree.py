@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import anyio
 import attrs
@@ -84,10 +85,7 @@ class Supervisor(Child):
     def actors(self) -> Iterator[Address]:
         """Every actor below this supervisor."""
         for child in self._children:
-            if isinstance(child, Supervisor):
-                yield from child.actors()
-            elif isinstance(child, Address):
-                yield child
+            yield from child.actors() if isinstance(child, Supervisor) else [cast(Address, child)]
 
     def _add(self, child: Child) -> None:
         if self._retired:
@@ -163,6 +161,7 @@ class Supervisor(Child):
         await self._halt_each(children)
         if delay_seconds:
             await anyio.sleep(delay_seconds)
+            await self._halt_each(children)  # a shorter backoff may have started some of them out of order
         if self._starting in children:
             self._starting = None
         elif self._up and self._starting is not None and self.policy.strategy is Strategy.ONE_FOR_ONE:

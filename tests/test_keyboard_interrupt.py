@@ -75,7 +75,6 @@ def test_in_an_actor_it_is_no_crash(tmp_path, anyio_backend):
     assert said(tmp_path, ACTOR, anyio_backend) == "interrupted 0"
 
 
-@pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("place", ["body", "repairer"])
 def test_the_run_goes_on_afterwards_as_if_nothing_had_failed(tmp_path, anyio_backend, place):
     assert said(tmp_path, RUN, anyio_backend, place) == "interrupted"

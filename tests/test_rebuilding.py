@@ -71,6 +71,14 @@ async def test_a_refused_commit_is_a_crash_that_restarts_no_body(app, store, sta
     assert stage.order == ["n0", "n1"]
 
 
+async def test_a_store_that_keeps_refusing_a_new_run_says_so(app, store, stage):
+    async with perdure.Runtime(store, app) as runtime:
+        with contextlib.closing(sqlite3.connect(store)) as other:
+            other.execute("CREATE TRIGGER broken BEFORE INSERT ON commits BEGIN SELECT missing(); END")
+        with pytest.raises(perdure.StoreError, match="damaged"), anyio.fail_after(30):
+            await runtime.start(chain(1))
+
+
 async def test_a_decision_that_raises_halfway_leaves_nothing_behind(app, store, stage):
     stage.hold("a")
     victims = ["b", "c"]

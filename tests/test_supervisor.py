@@ -1,5 +1,6 @@
 """The actor kernel on its own: crashes, restarts, and the order of starts and stops."""
 
+import asyncio
 import itertools
 import logging
 
@@ -290,11 +291,27 @@ async def test_the_tree_stops_in_order_however_the_host_leaves(cast, how):
     assert len(anyio.get_running_tasks()) == tasks
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("worker", ["woken", "parked"])
+async def test_the_tree_stops_when_asyncio_cancels_every_task(worker):
+    others = asyncio.all_tasks()
+    async with open_system() as system:
+        address = system.root.spawn("a", Actor)
+        await settled()
+        if worker == "woken":
+            address.tell(None)
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+        await hang()
+    assert address.retired
+
+
 async def test_a_stop_after_the_system_has_closed_does_nothing(cast):
     async with open_system() as system:
         address = cast.spawn(system.root, "a")
         await cast.story()
     address.stop_soon()
+    await address.stop()
     assert await cast.story() == "-a"
 
 
@@ -422,7 +439,7 @@ def test_crashes_older_than_the_period_are_forgotten(cast):
     assert in_virtual_time(main) == 4
 
 
-def test_backoffs_that_overlap_start_no_child_twice(cast):
+def test_backoffs_that_overlap_keep_the_order_and_start_no_child_twice(cast):
     async def main():
         policy = Policy("rest_for_one", period_seconds=100, backoff_seconds=10, max_backoff_seconds=20)
         async with open_system(policy) as system:
@@ -431,7 +448,7 @@ def test_backoffs_that_overlap_start_no_child_twice(cast):
                 await anyio.sleep(1)
                 address.crash(OSError())
             await anyio.sleep(60)
-            assert [await a.ask(1), await b.ask(2)] == [1, 2]
+            assert cast.log[-2:] == ["+a", "+b"]
 
     in_virtual_time(main)
     for name in "ab":
