@@ -39,6 +39,8 @@ def _patched(state: State, fact: f.Patched) -> None:
     afresh = [node for node in displaced if not node.items or node.items[0].id in removed]
     if fact.effects == "compensate":
         _compensate(state, fact, afresh)
+    for node in afresh if fact.effects in ("repeat", "compensate") else ():
+        receipts.vacate(state, node, [id for id, _, _ in node.work.items] if node.work else [])
     left = {node.id: node.work for node in displaced}
     left |= {n.id: receipts.standing(n.work, refiled) if fact.effects == "reuse" else None for n in afresh}
     for item in afresh:

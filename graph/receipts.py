@@ -73,6 +73,14 @@ def hand_down(state: State, node: Node) -> None:
             bequeath(work, item)
         if item.id in places and sources.get(item) != item.id:
             state.salts[item.id] = state.revision  # another value has used this place's idempotency keys
+    vacate(state, node, sources.values())
+
+
+def vacate(state: State, node: Node, items: Iterable[str]) -> None:
+    """These places of a map have lost their receipts. An item that fills an empty one needs new keys."""
+    for id in items:
+        if id not in state.nodes and id.rpartition("[")[0] == node.id:
+            state.salts[id] = state.revision
 
 
 def _place(item: str) -> str:

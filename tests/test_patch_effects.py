@@ -150,6 +150,30 @@ async def test_a_new_value_in_an_old_place_has_its_own_idempotency_key(bench, ru
 
 
 @pytest.mark.parametrize(
+    "patches",
+    [
+        [("a", "reuse"), ("ab", "repeat")],
+        [("a", "reuse"), ("ab", "compensate")],
+        [("b", "reuse"), ("bc", "reuse")],
+    ],
+    ids=["repeat", "compensate", "moved"],
+)
+async def test_a_place_that_was_empty_meanwhile_has_a_new_idempotency_key_too(bench, runtime, patches):
+    @bench.app.action
+    async def keyed(ctx: perdure.Context, what):
+        await ctx.effect("charge", bench.charge, what)
+        return ctx.idempotency_key("charge")
+
+    run = await finished(runtime, {**pay_each("m", "ab"), "action": "keyed"})
+    used = (await run.result())["m"][1]
+    for values, effects in patches:
+        await patch(run, update({**pay_each("m", values), "action": "keyed"}), effects=effects)
+        keys = (await run.result())["m"]
+    assert keys[1] != used
+    assert await runtime.check() == []
+
+
+@pytest.mark.parametrize(
     ("effects", "happened", "log"),
     [
         ("reuse", "receipt", "fee"),

@@ -19,6 +19,7 @@ from perdure.testing.scan import (
     Execution,
     Scan,
     Violation,
+    items_ruled_on,
     moved_items,
     scan_store,
 )
@@ -217,6 +218,8 @@ class _Check(Scan):
                     self.report(FENCED, f"{quote(child)} is kept, although {quote(id)} above it is not")
         for number in fact.refiled:
             self.effects[number].status = f.VOID
+        if fact.effects in ("repeat", "compensate"):
+            displaced |= dict.fromkeys(items_ruled_on(self.keyed, fact))
         for id in displaced:
             performed = {key: effect for key, effect in self.keyed.pop(id, {}).items() if effect.performed}
             if performed and fact.effects is None:

@@ -5,7 +5,7 @@ It shares the format of facts and of graph documents with the scheduler, and non
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -242,6 +242,12 @@ def moved_items(values: dict[str, str], fact: f.Expanded) -> list[str]:
     moved = [id for id, digest in fresh.items() if values.get(id, digest) != digest]
     values.update(fresh)
     return moved
+
+
+def items_ruled_on(ids: Iterable[str], fact: f.Patched) -> list[str]:
+    """The items, past or present, of the maps that a patch takes back whole."""
+    maps = {*fact.removed, *fact.reset} - {id.rpartition("[")[0] for id in fact.reset}
+    return [id for id in ids if id.rpartition("[")[0] in maps]
 
 
 def scan_store(backend: Backend, scan: Callable[[Backend, RunInfo], Scan]) -> list[Violation]:

@@ -14,7 +14,7 @@ from perdure.graph import facts as f
 from perdure.graph.errors import BadValue, NotPerformed, PerdureError, UsageError, quote
 from perdure.graph.values import digest, encode
 from perdure.testing.faults import InjectedFault
-from perdure.testing.scan import EARLY_START, ONE_WRITER, SILENT_REPEAT, moved_items
+from perdure.testing.scan import EARLY_START, ONE_WRITER, SILENT_REPEAT, items_ruled_on, moved_items
 
 if TYPE_CHECKING:
     from perdure.testing.hosts import Host
@@ -84,7 +84,8 @@ class Witness:
             for node in moved_items(self._item_values.setdefault(run, {}), fact):
                 self._excuse(run, node, None)
         elif isinstance(fact, f.Patched) and fact.effects in ("repeat", "compensate"):
-            for node in (*fact.removed, *fact.reset):
+            items = items_ruled_on((node for of, node in self.deeds if of == run), fact)
+            for node in (*fact.removed, *fact.reset, *items):
                 self._excuse(run, node, None)
 
     def _excuse(self, run: str, node: str, key: str | None) -> None:
