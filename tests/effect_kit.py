@@ -1,9 +1,11 @@
 """What the tests of effects, waits and workspaces share."""
 
+import asyncio
 import contextlib
 import time
 
 import anyio
+import pytest
 
 import perdure
 from perdure.actors.world import World
@@ -92,6 +94,32 @@ async def together(*calls):
         for index in range(len(calls)):
             group.start_soon(keep, index)
     return results
+
+
+async def gathered(*calls):
+    return await asyncio.gather(*(call() for call in calls))
+
+
+async def gathered_with_errors(*calls):
+    return await asyncio.gather(*(call() for call in calls), return_exceptions=True)
+
+
+async def in_asyncio_group(*calls):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(call()) for call in calls]
+    return [task.result() for task in tasks]
+
+
+in_parallel = pytest.mark.parametrize(
+    ("anyio_backend", "parallel"),
+    [
+        ("trio", together),
+        ("asyncio", together),
+        ("asyncio", gathered),
+        ("asyncio", gathered_with_errors),
+        ("asyncio", in_asyncio_group),
+    ],
+)
 
 
 class Stall:
