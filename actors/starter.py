@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from msgspec import Struct
 
+from perdure.actors.calls import storable
 from perdure.actors.waits import check_amounts
 from perdure.graph import facts as f
 from perdure.graph import validation
@@ -108,6 +109,9 @@ class Starter:
                     "a run with a workspace needs git for its checkpoints, and none is on the PATH"
                 )
             private = engine.private_folder() / digest(os.fsencode(folder))[:16]
+            for path in map(str, (folder, private)):
+                if storable(path) != path:
+                    raise WorkspaceError(f"the path {quote(path)} is not UTF-8, so it cannot be stored")
             created.workspace, created.checkpoints = str(folder), str(private)
         await self._create(request, id or created.uid, created)
         return id or created.uid

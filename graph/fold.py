@@ -214,6 +214,9 @@ def _interrupted(state: State, fact: f.Interrupted) -> None:
     node.open_work().cut_short = fact.cause
     state.displaced.add(fact.claim)
     node.interruptions += fact.cause in ("crash", "takeover")
+    if state.writer is node and state.entered is not node and state.created.workspace is not None:
+        # Its body was never entered, so there is nothing to recover, and a branch that is due goes first.
+        state.writer = node.open_work().cut_short = None
 
 
 def _suspended(state: State, fact: f.Suspended) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from perdure.actors.engine import Engine
@@ -119,12 +121,19 @@ async def prune(engine: Engine, older_than_seconds: float) -> int:
         raise UsageError(f"the age must be a number of seconds, 0 or more, not {quote(older_than_seconds)}")
     before, count = engine.world.now() - older_than_seconds, 0
     roots = await _aside(engine, lambda backend: pruning.candidates(backend, before))
+    backend, folders = engine.store.backend, set[Path]()
     for start in range(0, len(roots), PRUNED_PER_COMMIT):
         some = roots[start : start + PRUNED_PER_COMMIT]
-        pruned, branches = await engine.store.call(partial(pruning.prune, roots=some, before=before))
+        pruned, traces = await engine.store.call(partial(pruning.prune, roots=some, before=before))
         count += pruned
-        for created, revision in branches:
-            await engine.world.in_thread(partial(_remove_branch, engine.store.backend, created, revision))
+        for created, revisions in traces:
+            folders.add(Path(created.checkpoints or ""))
+            for revision in revisions:
+                await engine.world.in_thread(partial(_remove_branch, backend, created, revision))
+    # Other stores may use the rest: all Postgres stores share a folder, and a copy names its original's.
+    if backend.files and (ours := {path for path in folders if path.parent == engine.private_folder()}):
+        for folder in await engine.store.call(partial(pruning.set_aside_checkpoints, folders=ours)):
+            await engine.world.in_thread(partial(shutil.rmtree, folder, ignore_errors=True))
     return count
 
 

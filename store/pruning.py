@@ -1,10 +1,14 @@
 """Deleting old runs. A run and its child runs go together, so that none is left without what it needs."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from perdure.graph.facts import Created, Patched
 from perdure.store.backend import Backend
 from perdure.store.history import PAGE_COMMITS
+
+Traces = tuple[Created, list[int]]  # a run that had a workspace, and the revisions of its branches
 
 _AT_REST = (
     "state IN ('SUCCEEDED', 'FAILED', 'CANCELLED') AND owner IS NULL AND wake_at IS NULL AND holds IS NULL"
@@ -17,8 +21,8 @@ def candidates(backend: Backend, before: float) -> list[str]:
     return [id for (id,) in backend.execute(sql, [before])]
 
 
-def prune(backend: Backend, roots: Sequence[str], before: float) -> tuple[int, list[tuple[Created, int]]]:
-    """Returns how many runs went, and for each of their workspace branches, its run and revision."""
+def prune(backend: Backend, roots: Sequence[str], before: float) -> tuple[int, list[Traces]]:
+    """Returns how many runs went, and what they have left on disk."""
     marks = ",".join("?" * len(roots))
     columns = f"SELECT uid, root, {_AT_REST} AND updated_at <= ? FROM runs"
     sql = f"""{columns} WHERE id IN ({marks}) AND root = id
@@ -27,7 +31,7 @@ def prune(backend: Backend, roots: Sequence[str], before: float) -> tuple[int, l
         members = backend.execute(sql, [before, *roots] * 2)
         needed = {root for _, root, old in members if not old}
         uids = [uid for uid, root, _ in members if root not in needed]
-        branches = [branch for uid in uids for branch in _branches(backend, uid)]
+        traces = [found for uid in uids if (found := _traces(backend, uid))]
         digests = {
             name for (name,) in backend.select_in("SELECT digest FROM blob_uses WHERE run IN ({})", uids)
         }
@@ -35,17 +39,28 @@ def prune(backend: Backend, roots: Sequence[str], before: float) -> tuple[int, l
         unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE blob_uses.digest = blobs.digest)"
         backend.select_in(f"DELETE FROM blobs WHERE digest IN ({{}}) AND {unused}", digests)
     backend.committed(20_000 * len(uids))
-    return len(uids), branches
+    return len(uids), traces
 
 
-def _branches(backend: Backend, uid: str) -> list[tuple[Created, int]]:
-    found: list[tuple[Created, int]] = []
+def _traces(backend: Backend, uid: str) -> Traces | None:
     first = backend.commits(uid, 0, 1)
     created = first[0][2][0] if first else None
-    if isinstance(created, Created) and created.workspace is not None:
-        after = 0
-        while commits := backend.commits(uid, after, PAGE_COMMITS):
-            after = commits[-1][0]
-            patches = [fact for _, _, facts in commits for fact in facts if isinstance(fact, Patched)]
-            found += [(created, patch.revision) for patch in patches if patch.branch]
-    return found
+    if not isinstance(created, Created) or created.workspace is None:
+        return None
+    after, revisions = 0, []
+    while commits := backend.commits(uid, after, PAGE_COMMITS):
+        after = commits[-1][0]
+        patches = [fact for _, _, facts in commits for fact in facts if isinstance(fact, Patched)]
+        revisions += [patch.revision for patch in patches if patch.branch]
+    return created, revisions
+
+
+def set_aside_checkpoints(backend: Backend, folders: Collection[Path]) -> list[Path]:
+    """Of these folders beside a SQLite store, rename those that no run uses. Returns what can be deleted."""
+    sql = "SELECT json_extract(facts, '$[0].checkpoints') FROM runs JOIN commits ON run = uid AND seq = 1"
+    with backend.exclusive():  # a run that starts meanwhile finds its folder whole, or not at all
+        used = {Path(folder) for (folder,) in backend.execute(f"{sql} GROUP BY 1") if folder}
+        for folder in set(folders) - used:
+            with contextlib.suppress(OSError):  # it was never made
+                folder.rename(folder.with_suffix(".pruned"))
+    return [path for home in {folder.parent for folder in folders} for path in home.glob("*.pruned")]

@@ -338,3 +338,22 @@ async def test_a_run_ends_if_all_that_is_left_after_a_restart_is_to_leave_its_br
     async with perdure.Runtime(store, bench.app) as runtime:
         end = await (await runtime.get(run.id)).wait()
     assert (end.state, read(folder)) == ("FAILED", {"e": "1"}), end.checklist()
+
+
+async def test_a_writer_cut_off_before_its_checkpoint_waits_for_the_next_branch(bench, store, folder):
+    nodes = node("g"), node("e", "g", action="edit"), CHECK, node("x", action="edit")
+    with contextlib.closing(WorkspaceLock(folder)) as lock:
+        async with perdure.Runtime(store, bench.app, grace_seconds=0) as runtime:
+            run = await runtime.start(graph(*nodes), workspace=folder)
+            await run.result()
+            bench.hold("g")
+            await run.rollback("g")
+            await until(run, g="RUNNING")
+            assert lock.try_acquire()
+            bench.release("g")
+            await until(run, e="RUNNING")
+            await run.rollback("x")
+    bench.failing.add("v")
+    async with perdure.Runtime(store, bench.app) as runtime:
+        end = await (await runtime.get(run.id)).wait()
+    assert (end.state, read(folder)) == ("FAILED", {"e": "1", "x": "1"})

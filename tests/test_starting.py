@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import sys
 
 import pytest
 from spine_stage import Stage, chain, graph, node, when
@@ -34,6 +35,14 @@ async def test_a_bad_request_is_named_and_writes_nothing(app, store, stage, docu
         with pytest.raises(error, match=words):
             await runtime.start(document, **options)
         assert (await runtime.list(), stage.order) == ([], [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that takes any bytes")
+async def test_a_workspace_whose_path_is_not_text_is_refused(app, store, stage):
+    (folder := store.with_name("caf\udce9")).mkdir()
+    async with perdure.Runtime(store, app) as runtime:
+        with pytest.raises(perdure.WorkspaceError, match="not UTF-8"):
+            await runtime.start(chain(1), workspace=folder)
 
 
 async def test_only_nodes_below_a_condition_may_lack_their_input(app, store, stage):

@@ -196,6 +196,23 @@ async def test_prune_removes_an_unmerged_branch_and_not_the_workspace(app, store
     assert (folder / "file").read_text() == "good"
 
 
+async def test_prune_removes_the_checkpoints_that_no_run_is_left_to_use(store, tmp_path):
+    app = basic_app()
+    app.action(lambda: 1, name="edit", kind="execute")
+    async with perdure.Runtime(store, app) as runtime:
+        for name, last in (("alone", "count"), ("shared", "count"), ("shared", "ask")):
+            (tmp_path / name).mkdir(exist_ok=True)
+            nodes = node("e", "edit"), node("last", last, after=["e"])
+            run = await runtime.start(graph(*nodes), workspace=tmp_path / name)
+            await run.wait()
+        assert len(list(tmp_path.glob("runs.db-workspaces/*"))) == 2
+        assert await runtime.prune(0) == 2
+        assert len(list(tmp_path.glob("runs.db-workspaces/*"))) == 1
+        assert [
+            checkpoint.error for checkpoint in (await run.audit("e")).checkpoints if checkpoint.error
+        ] == []
+
+
 @pytest.mark.parametrize("age", [-1, float("nan"), "7d", True])
 async def test_prune_refuses_a_bad_age(age):
     async with perdure.Client(":memory:") as client:

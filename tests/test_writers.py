@@ -30,6 +30,7 @@ from effect_kit import (
 import perdure
 from perdure import Context, NotPerformed, SyncContext
 from perdure.actors.checkpoints import Checkpoints
+from perdure.actors.workspace import WorkspaceLock
 
 pytestmark = pytest.mark.anyio
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -540,3 +541,21 @@ async def test_a_file_named_like_the_store_is_still_the_users(app, folder):
     async with reopened(folder / "agent", app) as run:
         assert await standing(run) == WROTE
         assert (await run.audit("n")).changes == [("added", name) for name in names]
+
+
+@asyncio_only
+async def test_an_entry_cut_off_before_its_checkpoint_needs_no_person(app, store, folder):
+    @app.action(kind="execute", effect=False)
+    async def edit(ctx: Context) -> None:
+        await ctx.step("edit", lambda: append(ctx.workspace / "file", "x"))
+        await ctx.ask("ok", "go on?")
+
+    with contextlib.closing(WorkspaceLock(folder)) as lock:
+        async with started(store, app, edit, workspace=folder) as run:
+            waiting = await run.wait()
+            assert lock.try_acquire()
+            await answer(run, True)
+            await anext(event async for event in run.events(after=waiting.seq) if event.kind == "claimed")
+    async with reopened(store, app) as run:
+        await output(run)
+    assert (folder / "file").read_text() == "x"
