@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from perdure.actors.git import EMPTY_FILE, NO_FILE, Files, Git, join, split, sync
+from perdure.actors.git import EMPTY_FILE, NO_FILE, Files, Git, join, split, sync, write_durably
 from perdure.actors.ignores import find_repository, outer_rules
 from perdure.graph.errors import WorkspaceError, quote
 
 _INCOMING = ".perdure-incoming"
+_PRIVATE_NOTE = "private-files.json"
 
 
 def parents(path: str) -> list[str]:
@@ -31,6 +32,11 @@ def _is_ignore_file(path: str) -> bool:
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
+
+
+def _with_executable(mode: int, like: int) -> int:
+    """`mode`, executable by its readers if `like` is executable."""
+    return mode & 0o666 | ((mode & 0o444) >> 2 if like & 0o100 else 0)
 
 
 def _stamp(path: Path) -> str:
@@ -134,6 +140,7 @@ class Folder:
             tracked = sorted(self.tracked_but_ignored())
         forced = set(filter(self.holds, also.union(tracked)))
         if paths := (changed - gone) | forced | (new if stale else new - ignore_files):
+            self._note_private(paths)
             command = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
             self._run(*command, input=join(sorted(paths)))
         if stale:
@@ -141,6 +148,20 @@ class Folder:
         tree = self._run("write-tree").decode().strip()
         self._cache.write_text(json.dumps([[inputs, _stamp(self._index)], tracked]))
         return tree
+
+    def _private_modes(self) -> dict[str, int]:
+        """The modes of the files that were ever seen closed to others, which git does not record."""
+        note = self.git.private / _PRIVATE_NOTE
+        return json.loads(note.read_bytes()) if note.exists() else {}
+
+    def _note_private(self, paths: Iterable[str]) -> None:
+        found = {}
+        for path in paths:
+            with suppress(OSError):  # It has just gone, which git will notice too.
+                if not (mode := os.lstat(f"{self.root}/{path}").st_mode) & stat.S_IROTH:
+                    found[path] = mode & 0o666
+        if found and not found.items() <= (known := self._private_modes()).items():
+            write_durably(self.git.private / _PRIVATE_NOTE, json.dumps(known | found).encode())
 
     def _untracked(self) -> set[str]:
         """New files, with every .gitignore that git reads, even one that ignores itself."""
@@ -217,7 +238,10 @@ class Folder:
         for folder in sorted(emptied, reverse=True):
             with suppress(OSError):
                 (self.root / folder).rmdir()
+        private = self._private_modes()
         for path in writes:
+            if path in private and not (staged / path).is_symlink():
+                (staged / path).chmod(_with_executable(private[path], (staged / path).stat().st_mode))
             self.place(staged / path, path)
         for folder in {"", *emptied, *(parent for path in writes for parent in parents(path))}:
             if (self.root / folder).is_dir():
@@ -236,8 +260,7 @@ class Folder:
             if target.is_file() and not target.is_symlink():
                 # Git records only the executable bit, and a private file must stay private.
                 old = target.stat().st_mode
-                executable = (old & 0o444) >> 2 if mode & 0o100 else 0
-                mode = old & 0o666 | executable if (old ^ mode) & 0o100 else old
+                mode = _with_executable(old, mode) if (old ^ mode) & 0o100 else old
             incoming.touch(0o600)
             shutil.copyfile(source, incoming)
             incoming.chmod(stat.S_IMODE(mode))

@@ -189,12 +189,16 @@ def _reason(state: State, node: Node) -> str:
     return _pending(state, node) if node.state is PENDING else _suspended(node)
 
 
+def _origin(state: State, node: Node) -> Node:
+    while node.reason in _UPSTREAM[1:] and node.parent in state.nodes:
+        node = state.nodes[node.parent]
+    return node
+
+
 def _upstream(state: State, node: Node, parent: Node) -> str:
     if node.reason == "condition_false":
         return f"its condition came out false once {quote(parent.id)} had ended"
-    origin = parent
-    while origin.reason in _UPSTREAM[1:] and origin.parent in state.nodes:
-        origin = state.nodes[origin.parent]
+    origin = _origin(state, parent)
     further = "" if origin is parent else f", because {quote(origin.id)} is {origin.state}"
     return f"it needs {quote(parent.id)}, which is {parent.state}{further}"
 
@@ -242,4 +246,6 @@ def failure(state: State) -> str:
     )
     first = broken[0]
     more = f" (also broken: {_names([node.id for node in broken[1:]])})" if broken[1:] else ""
-    return f"run {quote(state.id)} failed: node {why(state, first.id)}{more}"
+    origin = _origin(state, first)
+    root = f"; {why(state, origin.id)}" if origin is not first and origin.state is FAILED else ""
+    return f"run {quote(state.id)} failed: node {why(state, first.id)}{root}{more}"

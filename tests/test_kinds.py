@@ -71,6 +71,15 @@ async def test_one_explorer_of_three_is_enough_and_none_fails_the_run(app, store
     assert (end.state, end.nodes["n"].result) == [("FAILED", None), ("SUCCEEDED", ["e0"])][working]
 
 
+async def test_a_run_that_fails_for_want_of_an_explorer_names_its_error(app, store):
+    explore = app.action(lambda: 1 // 0, name="explore", kind="explore", retry=1)
+    graph = perdure.Graph("g")
+    graph.add("n", app.action(lambda found: found, name="use").bind(found=graph.add("e", explore)))
+    async with started(store, app, graph) as run:
+        with pytest.raises(perdure.RunFailed, match='"e" is FAILED: error, ZeroDivisionError'):
+            await run.result()
+
+
 async def test_explorers_share_a_bounded_pool_that_holds_no_one_else_up(app, store):
     release, entered = anyio.Event(), []
 

@@ -136,6 +136,17 @@ def test_ignored_files_survive_a_changed_gitignore(root):
         assert contents(root) == before | {"cache/x": contents(root)["cache/x"]}
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o750])
+def test_a_private_file_that_was_deleted_comes_back_private(root, mode):
+    main = checkpoints(root)
+    (root / "b.txt").chmod(mode)
+    first, before = main.take(), contents(root)
+    for name in ("a.txt", "b.txt"):
+        (root / name).unlink()
+    main.restore(first)
+    assert contents(root) == before
+
+
 def test_restore_refuses_to_destroy_an_ignored_file(root):
     main = checkpoints(root)
     first = main.take()
