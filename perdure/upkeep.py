@@ -111,6 +111,7 @@ async def _for_unended_runs(engine: Engine, decide: Callable[[State], bool]) -> 
         except StoreUnavailable:
             raise
         except StoreError as error:
+            await engine.store.call(lambda backend: backend.frozen())  # raises if the whole store is at fault
             # Damage is a reason to freeze, so one run that cannot be read must not keep the others going.
             logger.error("run %r was left as it is: %s", id, error)
     return count

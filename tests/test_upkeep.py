@@ -70,6 +70,19 @@ async def test_a_freeze_or_an_unfreeze_that_was_cut_short_can_be_repeated(store)
             assert [await run.result() for run in runs] == [2, 2]
 
 
+@pytest.mark.parametrize("command", ["freeze", "unfreeze"])
+async def test_a_store_that_closes_midway_is_not_taken_for_a_damaged_run(store, command):
+    async with perdure.Client(store) as client:
+        for id in "ab":
+            await client.start(chain(2), id=id)
+        if command == "unfreeze":
+            await client.freeze()
+        inner = client._engine.store
+        client._engine.metrics.committed = lambda *_: setattr(inner.address, "retired", True)
+        with pytest.raises(perdure.StoreError, match="closed"):
+            await getattr(client, command)()
+
+
 async def test_a_child_started_as_the_freeze_begins_does_not_fail_its_parent(store):
     app, started, gate = gated_app()
     parent = graph(node("h", "held"), node("c", "child", graph={"value": chain(2)}, after=["h"]))
