@@ -45,8 +45,9 @@ def one(action, **inputs):
 
 
 def running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
+    """By its memory, which a zombie lacks, and so does a process that the kernel is still clearing away."""
+    size = subprocess.run(["ps", "-o", "vsz=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return size.strip() not in ("", "0")
 
 
 async def until(condition):
