@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("perdure.recovery")
 
 ORPHAN_SECONDS = 0.25  # how often the owners of active runs are checked for life
+CALM_POLLS = 20  # after so many that find nothing going on, the store is polled less often
+CALM_POLL_SECONDS = ORPHAN_SECONDS / 3
 WATCHED_PER_POLL = 500
 TURN_SECONDS = 0.05  # for how long a free run is left to the worker whose turn it is
 
@@ -49,6 +51,7 @@ class RecoveryActor(Actor):
         self._offered: set[str] = set()  # runs that want other code, and have been shown ours
         self._complaint: str | None = None
         self._looked = False
+        self._calm = 0
 
     async def receive(self, message: object) -> None:
         if not self._looked:
@@ -66,7 +69,7 @@ class RecoveryActor(Actor):
 
     async def _look(self) -> None:
         engine, backend = self._engine, self._engine.store.backend
-        seconds = backend.poll_seconds
+        seconds = max(backend.poll_seconds, CALM_POLL_SECONDS if self._calm > CALM_POLLS else 0)
         if engine.scheduler is not None or engine.watchers.resting or engine.watchers.following:
             try:
                 seconds = min(seconds, await self._survey())
@@ -103,6 +106,7 @@ class RecoveryActor(Actor):
             return found
 
         found = await engine.store.call(survey, 0)
+        self._calm = 0 if found.changed or (scheduler and scheduler.live) else self._calm + 1
         for id in watched:
             header = found.headers.get(id)
             if header is None or header.state is not RunState.RUNNING:

@@ -99,7 +99,7 @@ class Dispatcher:
                 coroutine = jobs.popleft()(scope)
                 # A context of its own, or one job's context variables would leak into the next.
                 run = self._context.copy().run
-                holders = sys.getrefcount(task)
+                holders, waited = sys.getrefcount(task), False
                 try:
                     signal = run(coroutine.send, None)
                 except StopIteration as done:
@@ -108,7 +108,7 @@ class Dispatcher:
                 else:
                     if (yield from self._follow(coroutine, run, signal)):
                         return False
-                    slice_end = clock() + self._slice_seconds
+                    slice_end, waited = clock() + self._slice_seconds, True
                 if scope.cancel_called:
                     return False
                 if clock() > slice_end:
@@ -116,7 +116,7 @@ class Dispatcher:
                         break  # or the host would wait for a slice of each, in every turn of the loop
                     yield from anyio.lowlevel.checkpoint().__await__()
                     slice_end = clock() + self._slice_seconds
-                elif not jobs and task is not None:
+                elif not jobs and not waited and task is not None:
                     yield  # whoever has just been answered often asks again, and that is cheaper than parking
             return True
         finally:

@@ -37,6 +37,13 @@ def test_a_quick_run_checks_its_results_and_writes_three_reports(tmp_path):
     assert rows["map"]["title"] in ElementTree.parse(tmp_path / "results.svg").getroot().itertext()
 
 
+@pytest.mark.long
+def test_every_suite_gets_the_right_results(tmp_path):
+    pytest.importorskip("psutil")
+    process = harness("--out", tmp_path)
+    assert process.returncode == 0, process.stdout + process.stderr
+
+
 def test_a_failed_measurement_is_a_row_and_the_rest_go_on(tmp_path):
     tasks = [{"id": "b", "parents": ["a"], "seconds": 1}, {"id": "a", "parents": [], "seconds": 3}]
     (tmp_path / "broken.json").write_text("{")
