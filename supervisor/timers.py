@@ -42,6 +42,8 @@ class Timers:
 
     async def run(self) -> None:
         while not self._closed:
+            while self._heap and self._heap[0][2].callback is None:
+                heapq.heappop(self._heap)  # nothing to wake up for
             deadline = self._heap[0][0] if self._heap else math.inf
             with anyio.CancelScope(deadline=deadline, shield=True) as self._sleep:
                 await anyio.sleep_forever()
