@@ -200,3 +200,37 @@ async def test_a_closing_runtime_can_wait_out_a_thread_whether_or_not_it_ever_be
     lock, run = noted
     run()
     assert (lock.locked(), calls.threads, len(ran)) == (False, set(), begins)
+
+
+async def test_a_last_attempt_that_leaves_an_effect_open_fails_once_that_is_reconciled(app, store):
+    called = anyio.Event()
+
+    @app.tool(reconcile=lambda: "found")
+    async def post() -> str:
+        called.set()
+        await anyio.sleep_forever()
+
+    @app.action
+    async def mail(ctx: Context) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ctx.effect, "mail", post)
+            await called.wait()
+            raise OSError
+
+    async with started(store, app, mail) as run:
+        assert await standing(run) == ("FAILED", "error")
+        audit = await run.audit("n")
+    assert ([receipt.result for receipt in audit.receipts], audit.open_effects) == (["found"], [])
+
+
+async def test_a_runtime_that_finds_its_lease_gone_stops_its_bodies_and_starts_afresh(app):
+    stall, memory = Stall(), Memory()
+    async with started(memory, app, app.action(stall, name="work")) as run:
+        await stall.reached.wait()
+        [backend], [owner] = memory.backends, memory.owners
+        backend.lapsed = lambda: run._engine.scheduler.owner == owner
+        memory.owners[owner] = Liveness.EXPIRED
+        memory.announce()
+        await output(run)
+        kinds = [event.kind async for event in run.events()]
+    assert (kinds.count("adopted"), kinds.count("interrupted"), kinds.count("claimed")) == (2, 1, 2)
