@@ -88,10 +88,10 @@ async def test_how_soon_a_killed_workers_runs_move_on_and_a_command_is_acted_on(
         takeover_seconds, delays = time.monotonic() - killed_at, []
         workers.add()
         await until(workers.ready)
-        for _ in range(30):
+        for index in range(30):
             run = await client.start(graph(node("s", "stamp")))
             question = (await run.wait()).questions[0].id
-            await anyio.sleep(random.uniform(0, 0.1))
+            await anyio.sleep(random.uniform(0, 0.1) + 1.5 * (index % 2))  # an idle worker polls less often
             await run.answer(question, 1)
             answered_at = time.time()
             delays.append(await run.result() - answered_at)
