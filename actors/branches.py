@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.actors.checkpoints import Checkpoints, readable
-from perdure.actors.folders import Folder, is_within, parents
+from perdure.actors.folders import Folder, is_folder, is_within, parents
 from perdure.actors.git import Files, Git, write_durably
 from perdure.graph.errors import WorkspaceError, quote
 
@@ -44,7 +44,7 @@ def _put(files: Files, path: str, entry: str | None) -> None:
 
 def _files_under(root: Path, path: str) -> list[str]:
     top = root / path
-    found = top.rglob("*") if top.is_dir() and not top.is_symlink() else [top]
+    found = top.rglob("*") if is_folder(top) else [top]
     return [str(file.relative_to(root)) for file in found]
 
 

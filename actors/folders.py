@@ -30,7 +30,7 @@ def _is_ignore_file(path: str) -> bool:
     return os.path.basename(path) == ".gitignore"
 
 
-def _is_folder(path: Path) -> bool:
+def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
@@ -191,7 +191,7 @@ class Folder:
         found = [path[:-1] for path in self._list("--others", "--directory") if path.endswith("/")]
         ignored = set(self.ignored()) if found else ()
         for folder in found:  # Git names only the outermost.
-            names = (entry.name for entry in (self.root / folder).iterdir() if _is_folder(entry))
+            names = (entry.name for entry in (self.root / folder).iterdir() if is_folder(entry))
             paths = (f"{folder}/{name}" for name in names if name != ".git")
             found += [path for path in paths if path not in ignored and not self.is_ours(path)]
         return found
@@ -200,7 +200,7 @@ class Folder:
         """Make those that have no file or link in their way."""
         for folder in folders:
             places = [self.root / place for place in (*parents(folder), folder)]
-            if all(_is_folder(place) or not os.path.lexists(place) for place in places):
+            if all(is_folder(place) or not os.path.lexists(place) for place in places):
                 places[-1].mkdir(parents=True, exist_ok=True)
 
     def ignored_by(self, files: Files, paths: Collection[str]) -> set[str]:
@@ -218,11 +218,11 @@ class Folder:
         for path in target.keys() - current.keys():
             found.update(parent for parent in parents(path) if parent in target)
             for place in (*parents(path), path):
-                if not _is_folder(self.root / place):
+                if not is_folder(self.root / place):
                     found.update([place] if os.path.lexists(self.root / place) else [])
                     break
             else:
-                inside = (p for p in (self.root / path).rglob("*") if not _is_folder(p))
+                inside = (p for p in (self.root / path).rglob("*") if not is_folder(p))
                 found.update(str(file.relative_to(self.root)) for file in inside)
         leaving = current.keys() - target.keys()
         return sorted(path for path in found - leaving if not path.endswith(_INCOMING))
@@ -265,6 +265,6 @@ class Folder:
             shutil.copyfile(source, incoming)
             incoming.chmod(stat.S_IMODE(mode))
             sync(incoming)
-        if _is_folder(target):
+        if is_folder(target):
             shutil.rmtree(target)  # Only empty folders are left: see `obstacles`.
         incoming.replace(target)

@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 from perdure.actors.engine import Engine
+from perdure.actors.shapes import SCALARS
 from perdure.graph.errors import UsageError
 from perdure.graph.facts import Chunk, Fact, kind_of
 from perdure.graph.states import RUN_ENDED
@@ -15,7 +16,6 @@ from perdure.store import history
 from perdure.store.backend import Backend
 
 PAGE_COMMITS = 200
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 @attrs.define
@@ -49,7 +49,7 @@ class Event:
         return {"seq": self.seq, "at": self.at, "kind": self.kind, "node": None, "attempt": None, **self.data}
 
     def _plain(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if isinstance(value, Ref):
             return decode(value.text or self._blobs[value.digest])

@@ -103,9 +103,9 @@ class StoreActor(Actor):
 
     async def drained(self) -> None:
         if self._store.dirty and not self._resting:
-            self._gathering = not self._gathering
-            if self._gathering and self.address.system.backlog:
+            if self.address.system.backlog and not self._gathering:
                 # Turns that are queued go first: a freed slot's next claim can then share this commit.
+                self._gathering = True
                 self.address.deliver(None)
                 return
             self._gathering = False

@@ -231,13 +231,9 @@ class Backend(abc.ABC):
         joined = ", ".join(map(self.joined.format, ("seq", "at", "facts")))
         page = "SELECT seq, at, facts FROM commits WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
         [columns] = self.execute(f"SELECT {joined} FROM ({page}) AS page", [uid, after, limit])
+        text = "[[{}],[{}],[{}]]".format(*(column or "" for column in columns))
         try:
-            commits = list(
-                zip(
-                    *_decode_columns("[[{}],[{}],[{}]]".format(*(text or "" for text in columns))),
-                    strict=True,
-                )
-            )
+            commits = list(zip(*_decode_columns(text), strict=True))
         except (msgspec.MsgspecError, ValueError) as error:
             raise StoreError(f"{self.name} is damaged: a run's facts cannot be read ({error})") from None
         return sorted(commits, key=lambda commit: commit[0])
